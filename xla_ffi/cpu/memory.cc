@@ -1,10 +1,13 @@
 #include "cpu/memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <bit>
+#include <fstream>
 #include <mutex>
 #include <new>
+#include <string>
 #include <vector>
 
 namespace jaxemb::cpu {
@@ -40,6 +43,27 @@ void* Allocate(int64_t bytes) {
   return data;
 }
 
+#ifdef MADV_HUGEPAGE
+constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack and kernels before 6.1 refuse.
+
+// Collapsing would override this setting.
+bool HugePagesAllowed() {
+  static const bool allowed = [] {
+    std::string modes;
+    std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), modes);
+    return !modes.empty() && modes.find("[never]") == std::string::npos;
+  }();
+  return allowed;
+}
+
+bool Resident(uintptr_t address) {
+  static const uintptr_t page = sysconf(_SC_PAGESIZE);
+  unsigned char flags = 1;
+  mincore(reinterpret_cast<void*>(address & -page), 1, &flags);
+  return flags & 1;
+}
+#endif
+
 }  // namespace
 
 void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
@@ -47,9 +71,14 @@ void AdviseHugePages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes
   if (bytes < kHugePage / 2) return;
   // Rounded outward, because XLA's temporaries are unaligned slices of one allocation. It is only advice, so
   // the neighbours come to no harm and a failure needs no answer.
-  const uintptr_t begin = reinterpret_cast<uintptr_t>(data) & -kHugePage;
-  const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes + kHugePage - 1) & -kHugePage;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t begin = address & -kHugePage, end = (address + bytes + kHugePage - 1) & -kHugePage;
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  // The allocator has written its headers at both ends, and a huge page is only given where nothing is mapped
+  // yet. A fresh buffer would take up to a thousand small faults there.
+  if (!HugePagesAllowed() || Resident(address + bytes / 2)) return;
+  madvise(reinterpret_cast<void*>(begin), kHugePage, kCollapse);
+  if (end - begin > kHugePage) madvise(reinterpret_cast<void*>(end - kHugePage), kHugePage, kCollapse);
 #endif
 }
 
