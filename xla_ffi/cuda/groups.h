@@ -53,7 +53,8 @@ class Groups {
         distinct_.Number(grid, key_at, [&](int i) { return sources.real(sources.source(i)) && valid(i); });
     if (grid.Leads()) *size_ = size;
     grid.ForEach(size, [&](int group) { surpluses_[group] = 0; });
-    Collect(sources, repeats, sorter_.Sort(size, [&](int i) { return distinct_.NumberAt(i, size); }), size);
+    Collect(sources, repeats, sorter_.Sort(grid, size, [&](int i) { return distinct_.NumberAt(i, size); }),
+            size);
     grid.Sync();
     return size;
   }

@@ -21,16 +21,27 @@ class Sorter {
         histograms_(workspace.Take<int>(Grid::MaxBlocks(count) * kMaxBins)) {}
 
   // Sorts the positions by `value_at(position)`, which lies in [0, largest]. Ends with a barrier.
+  // Values that are in order already, as those of sorted segments or of distinct keys are, take no pass.
   template <class ValueAt>
-  JAXEMB_DEVICE const Item* Sort(int largest, const ValueAt& value_at) const {
+  JAXEMB_DEVICE const Item* Sort(Grid& grid, int largest, const ValueAt& value_at) const {
     const Grid::Range share = Grid::WarpShare(count_);
     Item *from = items_, *to = spare_;
-    for (int i = share.begin + Lane(); i < share.end; i += kWarpSize) from[i] = {value_at(i), i};
+    bool descends = false;
+    for (int i = share.begin + Lane(); i < share.end; i += kWarpSize) {
+      const int value = value_at(i);
+      from[i] = {value, i};
+      descends = descends || (i > 0 && value_at(i - 1) > value);
+    }
 
     const int bits = 32 - __clz(largest | 1), passes = (bits + kMaxBits - 1) / kMaxBits;
     const int width = (bits + passes - 1) / passes;
+    __shared__ WarpBins in_warps;
     for (int shift = 0; shift < bits; shift += width) {
-      Pass(from, to, share, shift, 1 << width);
+      const Digit digit{shift, 1 << width};
+      Count(from, share, digit, in_warps);
+      // The first barrier also tells whether there is anything to do.
+      if (grid.Sum(shift == 0 && descends) == 0 && shift == 0) break;
+      Move(from, to, share, digit, in_warps);
       Item* const sorted = to;
       to = from;
       from = sorted;
@@ -42,15 +53,22 @@ class Sorter {
   static constexpr int kMaxBits = 8, kMaxBins = 1 << kMaxBits;
   static_assert(kMaxBins <= Grid::kMinThreads);
 
-  // An item goes after those of smaller bins, then those of its bin in earlier blocks, warps and lanes.
-  JAXEMB_DEVICE void Pass(const Item* from, Item* to, Grid::Range share, int shift, int bins) const {
-    __shared__ int in_warps[Grid::kMaxWarps][kMaxBins], before_block[kMaxBins], totals[kMaxBins];
-    const auto bin_of = [&](Item item) { return item.value >> shift & (bins - 1); };
-    int* const in_warp = in_warps[Warp()];
+  using WarpBins = int[Grid::kMaxWarps][kMaxBins];
 
+  struct Digit {
+    int shift, bins;
+
+    JAXEMB_DEVICE int of(Item item) const { return item.value >> shift & (bins - 1); }
+  };
+
+  // Finds how many items of each bin this block has, and how many of them come before each warp's.
+  JAXEMB_DEVICE void Count(const Item* from, Grid::Range share, Digit digit, WarpBins& in_warps) const {
+    const int bins = digit.bins;
+    int* const in_warp = in_warps[Warp()];
     for (int bin = Lane(); bin < bins; bin += kWarpSize) in_warp[bin] = 0;
     __syncwarp();
-    for (int i = share.begin + Lane(); i < share.end; i += kWarpSize) atomicAdd(&in_warp[bin_of(from[i])], 1);
+    for (int i = share.begin + Lane(); i < share.end; i += kWarpSize)
+      atomicAdd(&in_warp[digit.of(from[i])], 1);
     __syncthreads();
     if (const int bin = threadIdx.x; bin < bins) {
       int before = 0;
@@ -60,10 +78,17 @@ class Sorter {
         before += count;
       }
       histograms_[blockIdx.x * bins + bin] = before;
-      before_block[bin] = totals[bin] = 0;
     }
-    Grid::Sync();
+  }
 
+  // An item goes after those of smaller bins, then those of its bin in earlier blocks, warps and lanes.
+  JAXEMB_DEVICE void Move(const Item* from, Item* to, Grid::Range share, Digit digit,
+                          WarpBins& in_warps) const {
+    __shared__ int before_block[kMaxBins], totals[kMaxBins];
+    const int bins = digit.bins;
+    int* const in_warp = in_warps[Warp()];
+    if (const int bin = threadIdx.x; bin < bins) before_block[bin] = totals[bin] = 0;
+    __syncthreads();
     AddHistograms(bins, before_block, totals);
     __syncthreads();
     if (Warp() == 0) AddSmallerBins(bins, before_block, totals);
@@ -72,7 +97,7 @@ class Sorter {
     for (int base = share.begin; base < share.end; base += kWarpSize) {
       const bool active = base + Lane() < share.end;
       const Item item = active ? from[base + Lane()] : Item{};
-      const int bin = active ? bin_of(item) : bins;
+      const int bin = active ? digit.of(item) : bins;
       const unsigned peers = __match_any_sync(kWholeWarp, bin);
       const int rank = RankAmong(peers);
       int start = active && rank == 0 ? before_block[bin] + atomicAdd(&in_warp[bin], __popc(peers)) : 0;
