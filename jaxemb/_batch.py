@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxemb import _keys
+from jaxemb import _kernels, _keys
 from jaxemb._bags import Bags
 from jaxemb._kernels import PADDING
 from jaxemb._keys import Keys
@@ -55,22 +55,21 @@ class Batch:
 
     def sources(self) -> jax.Array:
         """For each key the flat number of its bag, or PADDING."""
-        shape, numbers = self.keys.shape, jnp.arange(math.prod(self.shape), dtype=jnp.int32)
+        shape = self.keys.shape
         if (spans := self.flat_spans()) is None:
+            numbers = jnp.arange(math.prod(self.shape), dtype=jnp.int32)
             sources = jnp.broadcast_to(numbers.reshape(*self.shape, 1), shape)
         else:
-            # A running sum that steps up to a bag's number + 1 at its begin, and down again at its end.
-            steps = (
-                jnp.zeros(math.prod(shape) + 1, jnp.int32)
-                .at[spans]
-                .add(jnp.stack([numbers + 1, ~numbers], 1))
-            )
-            sources = (jnp.cumsum(steps, dtype=jnp.int32)[:-1] - 1).reshape(shape)
+            sources = _kernels.sources(spans, math.prod(shape)).reshape(shape)
         return sources if self.mask is None else jnp.where(self.mask, sources, PADDING)
 
     def real(self) -> jax.Array | None:
         """Which keys are not padding; `None` if all."""
         return self.mask if self.spans is None else self.sources() != PADDING
+
+    def is_unpooled(self) -> bool:
+        """Whether each key is real and a bag of its own, so that its source is its position."""
+        return self.spans is None and self.mask is None and self.keys.shape[-1] == 1
 
     def unpooled(self) -> "Batch":
         """Each key as a bag of its own, without its weight."""

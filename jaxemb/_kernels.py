@@ -52,6 +52,11 @@ def pool(
     return _read("pool", table, keys, optional, out, maximum=maximum)
 
 
+def sources(spans: jax.Array, count: int) -> jax.Array:
+    """For each of `count` positions the number of the span that holds it, or PADDING."""
+    return call("sources", {"spans": spans}, {"sources": Shape((count,), np.int32)})["sources"]
+
+
 def dots(table: Table, keys: jax.Array, **optional: jax.Array | None) -> jax.Array:
     """`float32[N]`. The optional arrays are `mask`, `sources`, `vectors` and `training`."""
     return _read("dots", table, keys, optional, Shape(keys.shape[:1], np.float32))

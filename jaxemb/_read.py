@@ -165,7 +165,7 @@ def _pull_back(cotangent: jax.Array, *known: Any, tree: Any, at: int, aval: Any)
         batch.flat_keys(),
         table._spec.capacity,
         cotangent.reshape(-1, table._spec.dim),
-        sources=flat(batch.sources()),
+        sources=None if batch.is_unpooled() else flat(batch.sources()),
         weights=flat(batch.weights),
     ).astype(aval.dtype)
 

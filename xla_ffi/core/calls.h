@@ -37,7 +37,7 @@ struct Sources {
 
   JAXEMB_HD int32_t source(int64_t i) const { return sources ? sources[i] : int32_t(i); }
   JAXEMB_HD float weight(int64_t i) const { return weights ? weights[i] : 1.0f; }
-  JAXEMB_HD bool real(int32_t source) const { return source >= 0 && Row(source) < limit; }
+  JAXEMB_HD bool real(int32_t source) const { return uint32_t(Row(source)) < uint32_t(limit); }
   JAXEMB_HD static int32_t Row(int32_t source) { return source & ~kUntracked; }
 };
 
@@ -81,6 +81,23 @@ struct PoolCall {
     if (!spans) return {int32_t(bag * length), int32_t((bag + 1) * length)};
     const int32_t count = reader.count, begin = Min(Max(spans[bag].begin, 0), count);
     return {begin, Min(Max(spans[bag].end, begin), count)};
+  }
+};
+
+// sources[i] is the bag whose span holds position i, or -1.
+struct SourcesCall {
+  const PoolCall::Span* spans;  // [bags], ascending and disjoint.
+  int64_t bags, count;
+  int32_t* sources;  // [count]
+
+  // The first bag that ends after a position, or `bags`.
+  JAXEMB_HD int32_t FirstAfter(int32_t position) const {
+    int32_t low = 0, high = bags;
+    while (low < high) {
+      const int32_t middle = (low + high) / 2;
+      spans[middle].end > position ? high = middle : low = middle + 1;
+    }
+    return low;
   }
 };
 

@@ -8,6 +8,7 @@ namespace jaxemb::cpu {
 
 void Run(const FindCall& call, const Threads& threads);
 void Run(const PoolCall& call, const Threads& threads);
+void Run(const SourcesCall& call, const Threads& threads);
 void Run(const DotsCall& call, const Threads& threads);
 void Run(const UpdateCall& call, const Threads& threads);
 void Run(const InsertCall& call, const Threads& threads);

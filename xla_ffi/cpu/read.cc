@@ -1,6 +1,7 @@
-// The operations that only read a table.
+// The operations that only read a table or a batch.
 #include <cstring>
 #include <ranges>
+#include <utility>
 
 #include "cpu/kernels.h"
 #include "cpu/memory.h"
@@ -50,6 +51,20 @@ void Run(const PoolCall& call, const Threads& threads) {
   threads.For(tasks, [&](int64_t task) {
     const int64_t first = first_bag(task), last = first_bag(task + 1);
     if (first < last) WithSpare(call.reader, [&](Spare spare) { kernels().pool(call, first, last, spare); });
+  });
+}
+
+void Run(const SourcesCall& call, const Threads& threads) {
+  threads.ForPieces(call.count, 1 << 16, [&](int32_t at, int32_t end) {
+    const auto fill_until = [&](int32_t position, int32_t source) {
+      const int32_t from = std::exchange(at, std::clamp(position, at, end));
+      std::fill(call.sources + from, call.sources + at, source);
+    };
+    for (int32_t bag = call.FirstAfter(at); bag < call.bags && at < end; ++bag) {
+      fill_until(call.spans[bag].begin, -1);
+      fill_until(call.spans[bag].end, bag);
+    }
+    fill_until(end, -1);
   });
 }
 

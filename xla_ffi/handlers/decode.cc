@@ -152,6 +152,13 @@ PoolCall Decode(const Frame& frame) {
 }
 
 template <>
+SourcesCall Decode(const Frame& frame) {
+  const Operand spans = frame.Input("spans"), sources = frame.Output("sources");
+  return {spans.Required<PoolCall::Span>(Type::S32, {kAny, 2}), Length(spans), Length(sources),
+          sources.Required<int32_t>(Type::S32, {kAny})};
+}
+
+template <>
 DotsCall Decode(const Frame& frame) {
   const Operand vectors = frame.Input("vectors");
   const Reader reader = DecodeReader(frame);

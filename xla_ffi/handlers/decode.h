@@ -10,6 +10,7 @@
 #define JAXEMB_OPERATIONS(X)     \
   X(find, FindCall)              \
   X(pool, PoolCall)              \
+  X(sources, SourcesCall)        \
   X(dots, DotsCall)              \
   X(update, UpdateCall)          \
   X(insert, InsertCall)          \
