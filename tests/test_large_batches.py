@@ -57,6 +57,31 @@ def test_many_empty_bags_share_a_few_keys(backend):
     assert (np.flatnonzero(out).tolist(), out[out != 0].tolist()) == ([4999, 9999], [1, 6])
 
 
+@pytest.mark.parametrize("combiner", ["sum", "max"])
+@pytest.mark.parametrize("mean_length", [0.2, 1, 3, 40, 900])
+def test_bags_of_any_mix_of_lengths_pool_to_the_reference(backend, combiner, mean_length):
+    rng = np.random.default_rng(0)
+    offsets = np.cumsum(rng.geometric(1 / (1 + mean_length), int(5000 / (1 + mean_length))) - 1)
+    rows, picks = rng.integers(-9, 9, (50, 70)).astype(np.float32), rng.integers(0, 50, offsets[-1] + 3)
+    out = jaxemb.pool(rows, jaxemb.Bags(picks, offsets=offsets), combiner)
+    assert np.array_equal(out, reference.pool(rows[picks], offsets, combiner))
+
+
+def test_keys_are_found_after_a_run_of_absent_ones(backend):
+    keys = np.r_[np.arange(5000, 5100), np.arange(-500, 3000)]
+    table, mask = hashed(np.arange(1, 2001)[:, None], np.arange(2000)), keys % 7 != 3
+    expected = np.where(mask & (keys >= 0) & (keys < 2000), keys + 1, 0)
+    assert np.array_equal(jaxemb.lookup(table, keys, mask=mask)[:, 0], expected)
+
+
+@pytest.mark.parametrize("dim", [1, 127, 129, 2047, 4081, 4100])
+def test_rows_of_any_width_are_summed_a_few_at_a_time(backend, dim):
+    rng = np.random.default_rng(0)
+    keys, gradients = rng.integers(0, 45, 100), rng.integers(-4, 5, (100, dim)).astype(np.float32)
+    table = train(hashed(np.ones((45, dim)), np.arange(45)), keys, gradients)
+    assert np.array_equal(jaxemb.export(table).rows, 1 - reference.segment_sum(gradients, keys, 45))
+
+
 def test_first_rows_are_made_in_blocks_when_rows_are_long(backend):
     table = jaxemb.hash_table(8, 1030, optimizer=SGD)
     keys, rows = np.arange(600) % 7, first_rows(table, np.arange(7))
@@ -143,7 +168,8 @@ def test_every_operation_gives_the_same_bits_for_any_thread_count():
         out, backward = jaxemb.pool_vjp(table, bags, "mean")
         edited = jaxemb.erase(jaxemb.insert(table, bags.keys, rows), bags.keys[:20_000])
         grad = backward(out)
-        return out, grad.coalesce(), jaxemb.global_norm(grad), edited, jaxemb.segment_sum(rows, ids, 30_000)
+        sums = [jaxemb.segment_sum(rows, i, n) for i in (ids, jnp.sort(ids)) for n in (30_000, 2000, 50)]
+        return out, grad.coalesce(), jaxemb.global_norm(grad), edited, sums
 
     def run(count):
         with threads(count):

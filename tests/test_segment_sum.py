@@ -28,6 +28,19 @@ def test_sums_equal_the_reference_and_drop_ids_out_of_range(backend, shape, segm
     assert_close(jaxemb.segment_sum(data, ids, segments), reference.segment_sum(data, ids, segments))
 
 
+@pytest.mark.parametrize("order", ["shuffled", "sorted", "sorted but for the last"])
+@pytest.mark.parametrize("segments", [1, 300, 30_000])
+def test_a_long_batch_is_summed_exactly_in_any_order(backend, order, segments):
+    rng = np.random.default_rng(0)
+    data, ids = rng.integers(-4, 5, (20_001, 3)).astype(np.float32), rng.integers(-9, segments + 9, 20_001)
+    if order != "shuffled":
+        ids.sort()
+    if order == "sorted but for the last":
+        ids[-1] = 0
+    sums = jaxemb.segment_sum(data, ids, segments, indices_are_sorted=True)
+    assert np.array_equal(sums, reference.segment_sum(data, ids, segments))
+
+
 def test_a_hot_segment_loses_nothing(backend):
     ids = np.sort(np.minimum(np.random.default_rng(0).zipf(1.5, 20_000), 9000) - 1)
     sums = jaxemb.segment_sum(np.ones((20_000, 40), np.float32), ids, 9000, indices_are_sorted=True)

@@ -62,7 +62,13 @@ uint64_t Sum(const Batch& batch, int64_t segments, int64_t threads) {
   Run(CoalesceCall{batch.keys.data(), batch.gradient(), false, keys.data(), sums.data(), &distinct}, threads);
   Run(CoalesceCall{batch.keys.data(), batch.gradient(), true, keys.data(), norms.data(), &distinct}, threads);
   Run(SegmentSumCall{batch.slots.data(), batch.gradient(), segments, by_segment.data()}, threads);
-  return Fingerprint(keys, sums, norms, by_segment);
+  std::vector<float> sliced(7 * batch.dim), in_order = by_segment;
+  std::vector<int32_t> sorted = batch.slots, sources(batch.count);
+  std::ranges::sort(sorted);
+  Run(SegmentSumCall{batch.slots.data(), batch.gradient(), 7, sliced.data()}, threads);
+  Run(SegmentSumCall{sorted.data(), batch.gradient(), segments, in_order.data()}, threads);
+  Run(SourcesCall{batch.spans.data(), batch.bags, batch.count, sources.data()}, threads);
+  return Fingerprint(keys, sums, norms, by_segment, sliced, in_order, sources);
 }
 
 void Update(Table& table, Table& waiting, const Batch& batch, bool repeats, int64_t threads) {

@@ -105,7 +105,7 @@ inline constexpr uint32_t kSafe = 0xFFFFFFFF;
 JAXEMB_HD uint32_t Score(Eviction policy, uint8_t digest, Stamp stamp, uint64_t step) {
   const uint32_t age = Min(uint32_t(step) - stamp.step, kSafe - 1);
   const uint32_t score = policy == Eviction::kLru ? kSafe - 1 - age : stamp.count;
-  return (digest == 0) | (stamp.count >= kPinned) ? kSafe : score;
+  return score | kSafe * ((digest == 0) | (stamp.count >= kPinned));  // A branch would not be vectorized.
 }
 
 // A table of two buckets evicts exactly: every key claims bucket 0, which then stands for both.

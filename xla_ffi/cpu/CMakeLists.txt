@@ -12,8 +12,8 @@ execute_process(
   OUTPUT_VARIABLE JAXLIB_VERSION OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 nanobind_add_module(_cpu NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS
-  dispatch.cc edit.cc grouping.cc handlers.cc memory.cc module.cc read.cc seating.cc sums.cc update.cc
-  ../handlers/decode.cc ../handlers/frame.cc)
+  coalesce.cc dispatch.cc edit.cc grouping.cc handlers.cc memory.cc module.cc read.cc seating.cc
+  segment_sum.cc update.cc ../handlers/decode.cc ../handlers/frame.cc)
 set_source_files_properties(module.cc PROPERTIES COMPILE_DEFINITIONS JAXEMB_JAXLIB_VERSION="${JAXLIB_VERSION}")
 install(TARGETS _cpu DESTINATION jaxemb)
 

@@ -1,11 +1,18 @@
 #include "cpu/grouping.h"
 
 #include <bit>
+#include <cstring>
 #include <utility>
 
 namespace jaxemb::cpu {
 
 namespace {
+
+// A use of the distinct key `number`, which `rank` others precede.
+struct Ticket {
+  uint32_t number, rank;
+  Term term;
+};
 
 // Lists the keys of one part roughly by their first buckets. Going through the table in one direction takes
 // fewer page walks, which cost more than the rows do.
@@ -44,9 +51,11 @@ Grouping::Grouping(const Threads& threads, Hasher hasher, const uint64_t* keys, 
 const Groups& Grouping::Group(int64_t part) {
   const int64_t size = uses_.size(part), first = first_id(part);
   const Scratch<uint64_t> key_storage(size);
-  const Scratch<uint32_t> number_storage(size), cursor_storage(size);
+  const Scratch<uint32_t> cursor_storage(size);
+  const Scratch<Ticket> ticket_storage(size);
   uint64_t* const keys = key_storage.data();
-  uint32_t *const number_of = number_storage.data(), *const cursors = cursor_storage.data();
+  uint32_t* const cursors = cursor_storage.data();
+  Ticket* ticket = ticket_storage.data();
 
   // Numbers the distinct keys as they first occur, with an open-addressed set of numbers. A free entry is
   // above them all, and so stands for the next, whose key has just been written: one exit serves "found" and
@@ -57,15 +66,18 @@ const Groups& Grouping::Group(int64_t part) {
   std::fill_n(set, int64_t{mask} + 1, ~0u);
   std::fill_n(cursors, size, 0);
   const Hasher hasher = hasher_;
-  uint32_t count = 0, i = 0, flags = 0;
+  uint32_t count = 0, flags = 0;
   uses_.ForEach(part, [&](const Use& use) {
-    keys[count] = use.key;
-    uint32_t at = hasher(use.key) & mask, number;
-    while (keys[number = std::min(set[at], count)] != use.key) at = (at + 1) & mask;
-    set[at] = number_of[i++] = number;
+    const uint64_t key = keys[count] = use.key;
+    uint32_t at = hasher(key) & mask, number;
+    for (;; at = (at + 1) & mask) {
+      number = std::min(set[at], count);
+      asm("" : "+r"(number));  // Or the compiler branches on whether the key is new.
+      if (keys[number] == key) break;
+    }
+    set[at] = number;
     count += number == count;
-    ++cursors[number];
-    flags |= use.term.source;
+    *ticket++ = {number, cursors[number]++, use.term};
   });
 
   const Groups& groups = groups_[part] = {
@@ -78,9 +90,11 @@ const Groups& Grouping::Group(int64_t part) {
     groups.starts[g + 1] = start += groups.occurrences[g] = std::exchange(cursors[order[g]], start);
   }
   Term* const terms = groups.terms;
-  i = 0;
-  uses_.ForEach(part, [&](const Use& use) { terms[cursors[number_of[i++]]++] = use.term; });
-  std::fill_n(terms + size, kTermsAhead, Term{});
+  std::memset(terms, 0, (size + kTermsAhead) * sizeof(Term));  // Also brings them into the cache, in order.
+  for (const auto& [number, rank, term] : std::span(ticket_storage.data(), size)) {
+    terms[cursors[number] + rank] = term;
+    flags |= term.source;
+  }
   for (uint32_t g = 0; g < count && flags & Sources::kUntracked; ++g) {
     for (Term& term : std::span(terms + groups.starts[g], terms + groups.starts[g + 1])) {
       groups.occurrences[g] -= std::exchange(term.source, Sources::Row(term.source)) >= Sources::kUntracked;

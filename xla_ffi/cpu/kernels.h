@@ -7,10 +7,11 @@ namespace jaxemb::cpu {
 
 // Keys that are probed together.
 inline constexpr int64_t kBlock = 2048;
-// How far past their end arrays of `Term` are read, to prefetch.
+// How far past their end arrays of terms are read, to prefetch.
 inline constexpr int64_t kTermsAhead = 16;
 
-inline constexpr int64_t kSumPadding = 16;
+// The floats that a kernel needs to sum gradients in: several rows of whole vectors, or one if they are wide.
+JAXEMB_HD int64_t SumRoom(int64_t dim) { return Max<int64_t>(4096, dim + 16); }
 
 // One occurrence's share of a gradient.
 struct Term {
@@ -32,6 +33,10 @@ struct Groups {
 struct Selection {
   const uint32_t* groups;
   int64_t count;
+};
+
+struct Interval {
+  int64_t begin, end;
 };
 
 // Memory for a reader: a row of zeros and, in training, room for the first rows of `block` keys after it.
@@ -56,15 +61,14 @@ struct Kernels {
   void (*pool)(const PoolCall&, int64_t first_bag, int64_t last_bag, Spare);
   void (*dots)(const DotsCall&, int64_t begin, int64_t end, Spare);
 
-  // Stamps and moves the rows of groups. `sum` is room for `dim + kSumPadding` floats.
-  void (*step)(const UpdateCall&, const Groups&, Selection, float* sum);
+  // Stamps and moves the rows of groups. `room` is of `SumRoom` floats.
+  void (*step)(const UpdateCall&, const Groups&, Selection, float* room);
   // Gives groups their first rows, fresh state and an empty stamp.
   void (*start)(const UpdateCall&, const Groups&, Selection);
-  // Writes each group's summed gradient, or its squared norm by way of `sum`.
-  void (*sum)(const Gradient&, const Groups&, float* out);
-  void (*squared_norms)(const Gradient&, const Groups&, float* out, float* sum);
-  // Adds terms[i] to row segments[i] of `out`.
-  void (*scatter)(const Gradient&, const int32_t* segments, const Term* terms, int64_t count, float* out);
+  // Writes each group's summed gradient, or its squared norm.
+  void (*coalesce)(const CoalesceCall&, const Groups&, float* out, float* room);
+  // Sets some segments of `out` to their sums over some positions of the batch, in order.
+  void (*segment_sum)(const SegmentSumCall&, Interval positions, Interval segments, float* out);
   // Copies rows of `bytes`: row from[i] of `source`, or always its first if `from` is null, to row to[i].
   void (*copy)(const void* source, const int32_t* from, void* target, const int32_t* to, int64_t count,
                int64_t bytes, bool past_cache);

@@ -13,6 +13,19 @@ namespace jaxemb::cpu {
 // Enough parts that each fits in a core's own cache.
 inline int64_t PartsFor(int64_t items) { return std::clamp<int64_t>(items / 4096, 1, 4096); }
 
+// Cuts the numbers below `size` into about equal ranges, no more than `size`.
+class Ranges {
+ public:
+  Ranges(int64_t size, int64_t count) : size_(size), scale_((uint64_t(count) << 32) / size) {}
+
+  uint32_t of(uint32_t number) const { return number * scale_ >> 32; }
+  int64_t first(int64_t range) const { return std::min(size_, CeilDiv(range << 32, scale_)); }
+
+ private:
+  int64_t size_;
+  uint64_t scale_;  // Ranges a number, in fixed point.
+};
+
 // A stable partition. Each chunk of the input is sorted by part on its own, so one parallel loop does it all.
 template <class Item>
 class Partition {
@@ -21,7 +34,7 @@ class Partition {
   // `make(i)` gives the item for position i.
   template <class Classify, class Make>
   Partition(const Threads& threads, int64_t size, int64_t part_count, const Classify& classify,
-            const Make& make, int64_t least_chunk = 8192)
+            const Make& make, int64_t least_chunk = 4096)
       : parts_(part_count),
         chunk_(std::max<int64_t>(least_chunk, 32 * parts_)),
         chunks_(CeilDiv(size, chunk_)),
@@ -29,16 +42,20 @@ class Partition {
         bounds_(chunks_ * (parts_ + 1)),
         offsets_(parts_ + 1) {
     threads.ForPieces(size, chunk_, [&](int64_t begin, int64_t end) {
-      const Scratch<uint32_t> part_storage(end - begin);
-      uint32_t* const part = part_storage.data();
+      const uint32_t count = end - begin;
+      const Scratch<uint32_t> storage(3 * count + parts_ + 1);
+      uint32_t *const part = storage.data(), *const rank = part + count, *const order = rank + count,
+                      *const starts = order + count;
       classify(begin, end, part);
-      std::vector<uint32_t> next(parts_ + 1);
-      for (int64_t i = 0; i < end - begin; ++i) ++next[part[i]];
-      std::exclusive_scan(next.begin(), next.end(), next.begin(), uint32_t(begin));
-      std::copy(next.begin(), next.end(), &bounds_[begin / chunk_ * (parts_ + 1)]);
-      Item* const items = items_.data();
+      std::fill_n(starts, parts_ + 1, 0);
+      for (uint32_t i = 0; i < count; ++i) rank[i] = starts[part[i]]++;
+      std::exclusive_scan(starts, starts + parts_ + 1, starts, 0u);
+      for (int64_t p = 0; p <= parts_; ++p) bounds_[begin / chunk_ * (parts_ + 1) + p] = begin + starts[p];
+      Item* const items = items_.data() + begin;
       const Make make_here = make;  // A copy that the stores cannot alias.
-      for (int64_t i = begin; i < end; ++i) items[next[part[i - begin]]++] = make_here(i);
+      // The items' memory is cold, so they are written in order.
+      for (uint32_t i = 0; i < count; ++i) order[starts[part[i]] + rank[i]] = i;
+      for (uint32_t i = 0, kept = starts[parts_]; i < kept; ++i) items[i] = make_here(begin + order[i]);
     });
     for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
       for (int64_t part = 0; part < parts_; ++part) offsets_[part + 1] += Run(chunk, part).size();

@@ -29,18 +29,24 @@ void SortPart(const Partition<Claim>& partition, int64_t part, uint32_t lowest, 
                     [&](const Claim& claim) { sorted[ends[(claim.bucket - lowest) >> shift]++] = claim; });
 
   // A bin is small, so each claim's place is counted: comparisons that branch would be mispredicted.
-  const auto rank = [](const Claim& claim) {
-    return __int128{claim.bucket} << 64 | (claim.key ^ uint64_t{1} << 63);
-  };
+  const auto rank = [](const Claim& claim) { return std::pair(claim.bucket, int64_t(claim.key)); };
   uint32_t begin = 0;
   for (const uint32_t end : ends) {
     const std::span bin(sorted + std::exchange(begin, end), sorted + end);
+    if (bin.size() < 2) continue;
     if (Claim copies[2 * kBucketSlots]; bin.size() > std::size(copies)) {
       std::ranges::sort(bin, {}, rank);
-    } else if (bin.size() > 1) {
-      for (const Claim& claim : std::span(copies, std::copy(bin.begin(), bin.end(), copies))) {
-        int before = 0;
-        for (size_t other = 0; other < bin.size(); ++other) before += rank(copies[other]) < rank(claim);
+    } else {
+      const std::span unsorted(copies, std::copy(bin.begin(), bin.end(), copies));
+      for (const Claim& claim : unsorted) {
+        int64_t before = 0;
+        if (shift == 0) {
+          for (const Claim& other : unsorted) before += KeyLess(other.key, claim.key);
+        } else {
+          for (const Claim& other : unsorted)
+            before += (other.bucket < claim.bucket) |
+                      ((other.bucket == claim.bucket) & KeyLess(other.key, claim.key));
+        }
         bin[before] = claim;
       }
     }
@@ -65,7 +71,7 @@ int64_t Seating::Round(const Threads& threads, std::span<Claim> claims, Reads re
   const int64_t size = claims.size(), buckets = index_.buckets();
   if (size == 0) return 0;
   const int64_t parts = std::min(PartsFor(evicting ? 16 * size : 2 * size), buckets);
-  const uint64_t parts_per_bucket = (uint64_t(parts) << 32) / buckets;  // In fixed point.
+  const Ranges ranges(buckets, parts);
   const auto classify = [&](int64_t begin, int64_t end, uint32_t* part) {
     for (int64_t i = begin; i < end; ++i) {
       if (reads != Reads::kNothing) {
@@ -76,7 +82,7 @@ int64_t Seating::Round(const Threads& threads, std::span<Claim> claims, Reads re
         }
       }
       claims[i].bucket = choose(claims[i], PlaceOf(claims[i]));
-      part[i - begin] = claims[i].bucket * parts_per_bucket >> 32;
+      part[i - begin] = ranges.of(claims[i].bucket);
     }
   };
   const Partition<Claim> partition(
@@ -96,8 +102,7 @@ int64_t Seating::Round(const Threads& threads, std::span<Claim> claims, Reads re
     const int64_t count = partition.size(part), ahead = evicting ? kClaimsAhead : 8 * kClaimsAhead;
     if (count == 0) return;
     const Scratch<Claim> sorted(count);
-    SortPart(partition, part, (part << 32) / parts_per_bucket,
-             std::min<uint64_t>(((part + 1) << 32) / parts_per_bucket, buckets), sorted.data());
+    SortPart(partition, part, ranges.first(part), ranges.first(part + 1), sorted.data());
     for (int64_t begin = 0, end, fetched = 0; begin < count; begin = end) {
       for (end = begin + 1; end < count && sorted[end].bucket == sorted[begin].bucket;) ++end;
       for (; fetched < std::min(end + ahead, count); ++fetched) prefetch(sorted[fetched]);

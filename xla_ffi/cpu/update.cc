@@ -117,8 +117,7 @@ class Update {
       hits += groups.slots[group] != kAbsent;
     }
     absent_counts_[part] = groups.count - hits;
-    kernels().step(call_, groups, {present.data(), hits},
-                   Scratch<float>(call_.rows.dim + kSumPadding).data());
+    kernels().step(call_, groups, {present.data(), hits}, Scratch<float>(SumRoom(call_.rows.dim)).data());
   }
 
   // 4.
@@ -152,12 +151,12 @@ class Update {
     const auto unseated = [&](uint32_t group) { return groups.slots[group] == kAbsent; };
     const int64_t count = std::remove_if(absent.begin(), absent.end(), unseated) - absent.begin();
     const int64_t run = CeilDiv(kStartedBytes, call_.rows.stride + call_.state.width * sizeof(float) + 64);
-    const Scratch<float> sum(call_.rows.dim + kSumPadding);
+    const Scratch<float> room(SumRoom(call_.rows.dim));
     for (int64_t at = 0; at < count; at += run) {
       const Selection seated{&absent[at], std::min(run, count - at)};
       kernels().start(call_, groups, seated);
       if (call_.admission == Admission::kAlways) {
-        kernels().step(call_, groups, seated, sum.data());
+        kernels().step(call_, groups, seated, room.data());
       } else {
         for (const uint32_t group : absent.subspan(at, seated.count)) {
           call_.index.stamps[groups.slots[group]] = Touch({}, groups.occurrences[group], counters_.step);

@@ -17,9 +17,8 @@ extern const Kernels kKernels = {
     .dots = Dots,
     .step = Step,
     .start = Start,
-    .sum = Sum,
-    .squared_norms = SquaredNorms,
-    .scatter = Scatter,
+    .coalesce = Coalesce,
+    .segment_sum = SegmentSum,
     .copy = Copy,
 };
 

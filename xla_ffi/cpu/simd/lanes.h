@@ -222,6 +222,11 @@ JAXEMB_HD void Prefetch(const void* address, int64_t bytes) {
     Prefetch(reinterpret_cast<void*>(at));
 }
 
+// A prefetch does not retire until its page is found, so page walks overlap only if they are a few
+// instructions apart. A kernel with a long loop first calls this, in a short one, for each row that it will
+// soon prefetch.
+JAXEMB_HD void Translate(const void* address) { Prefetch(address); }
+
 // Makes the stores of `Stream` visible to other threads.
 JAXEMB_HD void FinishStreaming() {
 #ifdef __SSE2__
@@ -254,7 +259,13 @@ JAXEMB_HD uint64_t MatchBucket(const uint8_t* digests, uint8_t digest) {
   return _mm512_cmpeq_epi8_mask(_mm512_loadu_si512(digests), _mm512_set1_epi8(digest));
 #else
   uint64_t matches = 0;
-#ifdef __SSE2__
+#if defined(__AVX2__)
+  for (int i = 0; i < kBucketSlots; i += 32) {
+    const __m256i some = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(digests + i));
+    matches |= uint64_t(uint32_t(_mm256_movemask_epi8(_mm256_cmpeq_epi8(some, _mm256_set1_epi8(digest)))))
+               << i;
+  }
+#elif defined(__SSE2__)
   for (int i = 0; i < kBucketSlots; i += 16) {
     const __m128i some = _mm_loadu_si128(reinterpret_cast<const __m128i*>(digests + i));
     matches |= uint64_t(_mm_movemask_epi8(_mm_cmpeq_epi8(some, _mm_set1_epi8(digest)))) << i;

@@ -16,7 +16,8 @@ inline void Classify(Hasher hasher, const uint64_t* __restrict keys, int64_t cou
 // Probing goes in passes without branches, each of which prefetches for the next and lists the keys that are
 // still open, so that no cache miss waits behind a mispredicted branch.
 
-// Looks for each key in its home line, where most are. Returns how many positions it left in `open`.
+// Looks for each key in its home line, where most are, but gives up if few of the first are, as in a batch of
+// new keys. Returns how many positions it left in `open`.
 inline int ProbeHomeLines(const Index& index, const uint64_t* __restrict keys, const bool* mask, int count,
                           int32_t* __restrict slots, uint16_t* __restrict open) {
   const uint64_t* const table = index.keys;
@@ -24,14 +25,23 @@ inline int ProbeHomeLines(const Index& index, const uint64_t* __restrict keys, c
   Classify(index.hasher(), keys, count, index.buckets() * kBucketLines, lines);
   for (int i = 0; i < kLinesAhead; ++i) lines[count + i] = 0;
   for (int i = 0; i < Min(count, kLinesAhead); ++i) Prefetch(table + lines[i] * kLineSlots);
-  int left = 0;
-  for (int i = 0; i < count; ++i) {
-    Prefetch(table + lines[i + kLinesAhead] * kLineSlots);
-    const uint32_t first = lines[i] * kLineSlots, matches = MatchLine(table + first, keys[i]);
-    const bool real = !mask || mask[i];
-    slots[i] = (first + __builtin_ctz(matches | 1u << kLineSlots)) | -uint32_t(!real);
+  int left = 0, i = 0;
+  const auto look_until = [&](int end) JAXEMB_INLINE_LAMBDA {
+    for (; i < end; ++i) {
+      Prefetch(table + lines[i + kLinesAhead] * kLineSlots);
+      const uint32_t first = lines[i] * kLineSlots, matches = MatchLine(table + first, keys[i]);
+      const bool real = !mask || mask[i];
+      slots[i] = (first + __builtin_ctz(matches | 1u << kLineSlots)) | -uint32_t(!real);
+      open[left] = i;
+      left += real & ((matches == 0) | (keys[i] == 0));  // Free slots hold key 0 too.
+    }
+  };
+  look_until(Min(count, kLinesAhead));
+  if (4 * left < 3 * i) look_until(count);
+  for (; i < count; ++i) {
+    slots[i] = kAbsent;
     open[left] = i;
-    left += real & ((matches == 0) | (keys[i] == 0));  // Free slots hold key 0 too.
+    left += !mask || mask[i];
   }
   return left;
 }
@@ -52,9 +62,12 @@ inline void ProbeBuckets(const Index& index, const uint64_t* __restrict keys, co
   for (int j = 0; j < count; ++j) {
     const Place place = Locate(hasher(keys[open[j]]), buckets);
     searches[j] = {0, 0, place.first() * kBucketSlots, place.second * kBucketSlots, open[j], place.digest};
+  }
+  const auto prefetch = [&](int j) JAXEMB_INLINE_LAMBDA {
     Prefetch(digests + searches[j].first);
     Prefetch(digests + searches[j].second);
-  }
+  };
+  for (int j = 0; j < Min(count, kLinesAhead); ++j) prefetch(j);
   const auto try_next = [&](Search& search) JAXEMB_INLINE_LAMBDA {
     const uint64_t use_second = -uint64_t(search.in_first == 0);
     const uint64_t candidates = search.in_first | (search.in_second & use_second);
@@ -66,6 +79,7 @@ inline void ProbeBuckets(const Index& index, const uint64_t* __restrict keys, co
     Prefetch(table + (slot & ~none));
   };
   for (int j = 0; j < count; ++j) {
+    prefetch(Min(j + kLinesAhead, count - 1));
     Search& search = searches[j];
     search.in_first = MatchBucket(digests + search.first, search.digest);
     search.in_second = MatchBucket(digests + search.second, search.digest);
@@ -123,12 +137,15 @@ inline int32_t Victim(const Index& index, int64_t first, int count) {
   const uint32_t lowest = ScoreSlots(index, first, count, scores);
   if (lowest == kSafe) return kAbsent;
   int32_t victim = kAbsent;
+  int64_t least = INT64_MAX;
   for (int64_t bucket = 0; bucket < count; bucket += kBucketSlots) {
     uint8_t tied[kBucketSlots];
     for (int i = 0; i < kBucketSlots; ++i) tied[i] = scores[bucket + i] == lowest;
     for (uint64_t left = MatchBucket(tied, 1); left; left &= left - 1) {
       const int32_t slot = first + bucket + __builtin_ctzll(left);
-      victim = victim == kAbsent || KeyLess(index.keys[slot], index.keys[victim]) ? slot : victim;
+      const int64_t key = index.keys[slot];
+      victim ^= (victim ^ slot) & -int32_t(!KeyLess(least, key));
+      least = Min(least, key);
     }
   }
   return victim;

@@ -75,77 +75,116 @@ inline void Resolve(const Reader& reader, const float* weights, Spare spare, Win
     AddFirstRows(reader, weights, slots, spare, window);
 }
 
-// A tile's share of a row. The last byte stands for the parameters, and for a row that straddles lines.
+// A tile's share of a row's bytes.
 template <class Codec, class TileType>
-JAXEMB_HD void PrefetchTile(TileType tile, const uint8_t* row, int64_t stride) {
-  constexpr int kBytes = TileType::kVectors * kWidth * Codec::kBits / 8;
-  const int64_t first = uint64_t(tile.first_column) * Codec::kBits / 8;
-  for (int at = 0; at < kBytes; at += kCacheLine) Prefetch(row + first + at);
-  if (stride % kCacheLine) Prefetch(row + stride - 1);
-}
+class TileBytes {
+ public:
+  JAXEMB_HD TileBytes(TileType tile, int64_t stride)
+      : first_(uint64_t(tile.first_column) * Codec::kBits / 8), last_(stride % kCacheLine ? stride - 1 : 0) {}
 
-// The part of a bag that lies in a window.
-struct Piece {
-  int begin, end;  // Within the window.
-  bool resumed;    // Whether `out` holds the result for the bag's earlier keys.
+  JAXEMB_HD void Prefetch(const void* row) const {
+    const char* const bytes = static_cast<const char*>(row);
+    for (int at = 0; at < kBytes; at += kCacheLine) JAXEMB_ISA::Prefetch(bytes + first_ + at);
+    if (last_) JAXEMB_ISA::Prefetch(bytes + last_);
+  }
+
+ private:
+  static constexpr int kBytes = TileType::kVectors * kWidth * Codec::kBits / 8;
+  int64_t first_;
+  int64_t last_;  // Stands for the parameters, and for a row that straddles lines; 0 if neither.
+};
+
+// Consecutive bags, or those parts of them that lie in a window. A kernel picks its tiles once for them all.
+struct Stretch {
+  static constexpr int kKeys = 32;  // It ends with the bag that reaches this many keys, or this many bags.
+
+  int count;
+  bool resumed;  // Whether `out` holds the result for the first bag's earlier keys.
   float* out;
+  PoolCall::Span spans[kKeys];  // Within the window.
 };
 
 template <class Codec>
-JAXEMB_HD void SumPiece(const Rows& rows, const Window& window, Piece piece, bool stream) {
+JAXEMB_HD void SumStretch(const Rows& rows, const Window& window, const Stretch& stretch, bool stream) {
   ForEachTile(rows.dim, [&](auto tile) JAXEMB_INLINE_LAMBDA {
+    const TileBytes<Codec, decltype(tile)> bytes(tile, rows.stride);
     FloatVector sum[tile.kVectors];
+    float* out = stretch.out;
     tile.ForEach([&](auto lanes, int v, int64_t column) JAXEMB_INLINE_LAMBDA {
-      sum[v] = piece.resumed ? lanes.Load(piece.out + column) : FloatVector{};
+      sum[v] = stretch.resumed ? lanes.Load(out + column) : FloatVector{};
     });
-    for (int i = piece.begin; i < piece.end; ++i) {
-      PrefetchTile<Codec>(tile, window.rows[i + kRowsAhead], rows.stride);
-      const Codec row(rows, window.rows[i]);
-      const FloatVector weight = Arithmetic::Splat(window.weights[i]);
-      tile.ForEach([&](auto lanes, int v, int64_t column)
-                       JAXEMB_INLINE_LAMBDA { sum[v] = lanes.Fma(row.Load(lanes, column), weight, sum[v]); });
+    for (const PoolCall::Span *span = stretch.spans, *last = span + stretch.count; span < last;
+         ++span, out += rows.dim) {
+      for (int64_t i = span->begin, end = span->end; i < end; ++i) {
+        bytes.Prefetch(window.rows[i + kRowsAhead]);
+        const Codec row(rows, window.rows[i]);
+        const FloatVector weight = Arithmetic::Splat(window.weights[i]);
+        tile.ForEach([&](auto lanes, int v, int64_t column) JAXEMB_INLINE_LAMBDA {
+          sum[v] = lanes.Fma(row.Load(lanes, column), weight, sum[v]);
+        });
+      }
+      if (stream) {
+        tile.ForEach([&](auto lanes, int v, int64_t column)
+                         JAXEMB_INLINE_LAMBDA { lanes.Stream(out + column, sum[v]); });
+      } else {
+        tile.ForEach([&](auto lanes, int v, int64_t column)
+                         JAXEMB_INLINE_LAMBDA { lanes.Store(out + column, sum[v]); });
+      }
+      tile.ForEach([&](auto, int v, int64_t) JAXEMB_INLINE_LAMBDA { sum[v] = FloatVector{}; });
     }
-    tile.ForEach([&](auto lanes, int v, int64_t column) JAXEMB_INLINE_LAMBDA {
-      stream ? lanes.Stream(piece.out + column, sum[v]) : lanes.Store(piece.out + column, sum[v]);
-    });
   });
 }
 
 // `seen` says whether the bag has had a real key. A NaN wins.
 template <class Codec>
-JAXEMB_HD void MaximizePiece(const Rows& rows, const Window& window, const bool* mask, Piece piece,
-                             bool& seen) {
-  if (!piece.resumed) seen = false, __builtin_memset(piece.out, 0, rows.dim * sizeof(float));
-  for (int i = piece.begin; i < piece.end; ++i) {
-    Prefetch(window.rows[i + kRowsAhead], rows.stride);
-    if (mask && !mask[window.begin + i]) continue;
-    const Codec row(rows, window.rows[i]);
-    ForEachVector(rows.dim, [&](auto lanes, int64_t column) JAXEMB_INLINE_LAMBDA {
-      const FloatVector x = row.Load(lanes, column) * window.weights[i],
-                        best = lanes.Load(piece.out + column);
-      lanes.Store(piece.out + column, seen ? lanes.Select((x > best) | (x != x), x, best) : x);
-    });
-    seen = true;
+JAXEMB_HD void MaximizeStretch(const Rows& rows, const Window& window, const bool* mask,
+                               const Stretch& stretch, bool& seen) {
+  for (int bag = 0; bag < stretch.count; ++bag) {
+    float* const out = stretch.out + bag * rows.dim;
+    if (bag > 0 || !stretch.resumed) seen = false, __builtin_memset(out, 0, rows.dim * sizeof(float));
+    for (int i = stretch.spans[bag].begin; i < stretch.spans[bag].end; ++i) {
+      Prefetch(window.rows[i + kRowsAhead], rows.stride);
+      if (mask && !mask[window.begin + i]) continue;
+      const Codec row(rows, window.rows[i]);
+      ForEachVector(rows.dim, [&](auto lanes, int64_t column) JAXEMB_INLINE_LAMBDA {
+        const FloatVector x = row.Load(lanes, column) * window.weights[i], best = lanes.Load(out + column);
+        lanes.Store(out + column, seen ? lanes.Select((x > best) | (x != x), x, best) : x);
+      });
+      seen = true;
+    }
   }
 }
 
-// Calls `reduce(window, piece)` for every bag, and again for each further window that a bag reaches into.
+// Calls `reduce(window, stretch)` until every bag is done. A bag comes again for each further window that it
+// reaches into.
 template <class Reduce>
-JAXEMB_HD void ForEachPiece(const PoolCall& call, int64_t bag, int64_t last_bag, Spare spare,
-                            const Reduce& reduce) {
+JAXEMB_HD void ForEachStretch(const PoolCall& call, int64_t bag, int64_t last_bag, Spare spare,
+                              const Reduce& reduce) {
   const int64_t last_key = call.span(last_bag - 1).end;
   Window window;
+  Stretch stretch;
   for (bool resumed = false; bag < last_bag;) {
     const int64_t begin = window.begin = resumed ? window.end : call.span(bag).begin;
     const int64_t end = window.end = Min(begin + spare.block, Max<int64_t>(last_key, call.span(bag).end));
     Resolve(call.reader, call.weights, spare, window);
-    for (; bag < last_bag; ++bag) {
-      const PoolCall::Span span = call.span(bag);
-      if (span.begin > end) break;
-      reduce(window,
-             Piece{int(Max<int64_t>(span.begin, begin) - begin), int(Min<int64_t>(span.end, end) - begin),
-                   resumed, call.out + bag * call.reader.rows.dim});
-      if ((resumed = span.end > end)) break;
+    int fetched = kRowsAhead;
+    for (bool more = true; more;) {
+      int count = 0, reached = 0;
+      stretch.resumed = resumed;
+      stretch.out = call.out + bag * call.reader.rows.dim;
+      for (int keys = 0; more && Max(count, keys) < Stretch::kKeys;) {
+        const PoolCall::Span span = call.span(bag);
+        if (!(more = span.begin <= end)) break;
+        const int first = Max<int64_t>(span.begin, begin) - begin;
+        reached = Min<int64_t>(span.end, end) - begin;
+        stretch.spans[count++] = {first, reached};
+        keys += reached - first;
+        resumed = span.end > end;
+        more = !resumed && ++bag < last_bag;
+      }
+      for (; fetched < reached + kRowsAhead; ++fetched) Translate(window.rows[fetched]);
+      stretch.count = count;
+      if (count) reduce(window, stretch);
     }
   }
 }
@@ -154,18 +193,15 @@ inline void Pool(const PoolCall& shared, int64_t first_bag, int64_t last_bag, Sp
   WithCodec(shared.reader.rows.encoding, [&]<class Codec>() __attribute__((noinline)) {
     const PoolCall call = shared;  // A copy that the stores cannot alias.
     const Rows& rows = call.reader.rows;
-    if (call.maximum) {
-      bool seen = false;
-      return ForEachPiece(call, first_bag, last_bag, spare,
-                          [&](const Window& window, Piece piece) JAXEMB_INLINE_LAMBDA {
-                            MaximizePiece<Codec>(rows, window, call.reader.mask, piece, seen);
-                          });
-    }
-    const bool stream = call.bags * rows.dim * 4 >= kStreamedBytes && rows.dim % kWidth == 0 &&
+    const bool stream = !call.maximum && call.bags * rows.dim * 4 >= kStreamedBytes &&
+                        rows.dim % kWidth == 0 &&
                         reinterpret_cast<uintptr_t>(call.out) % sizeof(FloatVector) == 0;
-    ForEachPiece(call, first_bag, last_bag, spare,
-                 [&](const Window& window, Piece piece)
-                     JAXEMB_INLINE_LAMBDA { SumPiece<Codec>(rows, window, piece, stream); });
+    bool seen = false;
+    ForEachStretch(call, first_bag, last_bag, spare,
+                   [&](const Window& window, const Stretch& stretch) JAXEMB_INLINE_LAMBDA {
+                     call.maximum ? MaximizeStretch<Codec>(rows, window, call.reader.mask, stretch, seen)
+                                  : SumStretch<Codec>(rows, window, stretch, stream);
+                   });
     if (stream) FinishStreaming();
   });
 }

@@ -5,65 +5,103 @@
 
 namespace jaxemb::cpu::JAXEMB_ISA {
 
-inline constexpr int kGroupsAhead = 12;
+inline constexpr int kGroupsAhead = 16;
 
-// Calls `f(group, slot)` for the selected groups, with all that the table holds for each prefetched.
+// Calls `f(handful, slots)` for the selected groups, up to `limit` at a time. The slots go on for
+// kGroupsAhead more, which `f` should prefetch.
 template <class F>
-JAXEMB_HD void ForEachSlot(const UpdateCall& call, const Groups& groups, Selection selection, const F& f) {
-  const auto prefetch = [&](int64_t i) JAXEMB_INLINE_LAMBDA {
-    const int64_t slot = groups.slots[selection.groups[i]];
-    Prefetch(call.index.stamps + slot);
-    Prefetch(call.rows[slot], call.rows.stride);
-    Prefetch(call.state[slot], call.state.width * sizeof(float));
-  };
-  for (int64_t i = 0; i < Min<int64_t>(kGroupsAhead, selection.count); ++i) prefetch(i);
-  for (int64_t i = 0; i < selection.count; ++i) {
-    if (i + kGroupsAhead < selection.count) prefetch(i + kGroupsAhead);
-    f(selection.groups[i], groups.slots[selection.groups[i]]);
+JAXEMB_HD void ForEachHandful(const UpdateCall& call, const Groups& groups, Selection selection,
+                              int64_t limit, const F& f) {
+  int32_t slots[kHandful + kGroupsAhead];
+  for (int64_t at = 0; at < selection.count; at += limit) {
+    const Selection handful{selection.groups + at, Min(limit, selection.count - at)};
+    for (int64_t i = 0; i < handful.count + kGroupsAhead; ++i)
+      slots[i] = groups.slots[selection.groups[Min(at + i, selection.count - 1)]];
+    for (int64_t i = at ? kGroupsAhead : 0; i < handful.count + kGroupsAhead; ++i) {
+      Translate(call.index.stamps + slots[i]);
+      Translate(call.rows[slots[i]]);
+      if (call.state.width) Translate(call.state[slots[i]]);
+    }
+    f(handful, slots);
   }
 }
 
+// A slot's row and state.
+struct Record {
+  uint8_t* row;
+  float* state;
+
+  JAXEMB_HD Record(const UpdateCall& call, int64_t slot) : row(call.rows[slot]), state(call.state[slot]) {}
+};
+
+// Prefetches `soon` a vector at a time, so that memory is busy while the rule computes.
 template <class Codec, class Rule>
-JAXEMB_HD void StepRow(const Rule& rule, const Rows& rows, uint8_t* row, float* state, const float* sum,
+JAXEMB_HD void StepRow(const Rule& rule, const Rows& rows, Record record, Record soon, const float* sum,
                        uint64_t hash) {
   if constexpr (Rule::kRowwise) {
-    StepRow<Codec>(rule.ForRow(SquaredNorm(sum, rows.dim) / rows.dim, *state), rows, row, state, sum, hash);
+    Prefetch(soon.state);
+    StepRow<Codec>(rule.ForRow(SquaredNorm(sum, rows.dim) / rows.dim, *record.state), rows, record, soon, sum,
+                   hash);
   } else {
     ForEachVector(rows.dim, [&](auto lanes, int64_t column) JAXEMB_INLINE_LAMBDA {
-      StepColumns<Codec>(lanes, rule, rows, row, state, column, Lanes<false>{}.Load(sum + column), hash);
+      Prefetch(soon.row + column * (Codec::kBits / 8));
+      for (int p = 0; p != Rule::kPlanes; ++p) Prefetch(soon.state + p * rows.dim + column);
+      StepColumns<Codec>(lanes, rule, rows, record.row, record.state, column,
+                         Lanes<false>{}.Load(sum + column), hash);
     });
+    Prefetch(soon.row + rows.stride - 1);
+    if (Rule::kPlanes) Prefetch(soon.state + Rule::kPlanes * rows.dim - 1);
   }
 }
 
 template <class Codec, class Rule>
-[[gnu::noinline]] void StepWith(const UpdateCall call, const Groups groups, Selection selection, float* sum) {
+[[gnu::noinline]] void StepWith(const UpdateCall& shared, const Groups& groups, Selection handful,
+                                const int32_t* slots, const Sums sums) {
+  const UpdateCall call = shared;  // A copy that the stores cannot alias.
   Rule rule;
   __builtin_memcpy(&rule, call.hyperparameters, sizeof rule);
-  const uint64_t step = call.index.counters->step;
-  const Hasher hasher(call.index.counters->seed, Purpose::kRounding, step);
-  ForEachSlot(call, groups, selection, [&](int64_t group, int64_t slot) JAXEMB_INLINE_LAMBDA {
-    call.index.stamps[slot] = Touch(call.index.stamps[slot], groups.occurrences[group], step);
-    SumGroup<true>(call.gradient, groups, group, sum);
-    StepRow<Codec>(rule, call.rows, call.rows[slot], call.state[slot], sum, hasher(groups.keys[group]));
-  });
+  const Hasher hasher(call.index.counters->seed, Purpose::kRounding, call.index.counters->step);
+  for (int64_t i = 0; i < handful.count; ++i) {
+    Prefetch(call.index.stamps + slots[i]);
+    StepRow<Codec>(rule, call.rows, {call, slots[i]}, {call, slots[i + kGroupsAhead]}, sums[i],
+                   hasher(groups.keys[handful.groups[i]]));
+  }
 }
 
-inline void Step(const UpdateCall& call, const Groups& groups, Selection selection, float* sum) {
-  WithTrainableCodec(call.rows.encoding, [&]<class Codec>() {
-    WithRule(call.rule, [&]<class Rule>() { StepWith<Codec, Rule>(call, groups, selection, sum); });
-  });
+inline void Step(const UpdateCall& shared, const Groups& groups, Selection selection, float* room) {
+  const UpdateCall call = shared;
+  const Sums sums(room, call.rows.dim);
+  const uint64_t step = call.index.counters->step;
+  ForEachHandful(call, groups, selection, sums.limit(),
+                 [&](Selection handful, const int32_t* slots) JAXEMB_INLINE_LAMBDA {
+                   SumGroups(shared.gradient, groups, handful, sums);
+                   WithTrainableCodec(call.rows.encoding, [&]<class Codec>() {
+                     WithRule(call.rule, [&]<class Rule>() {
+                       StepWith<Codec, Rule>(shared, groups, handful, slots, sums);
+                     });
+                   });
+                   for (int64_t i = 0; i < handful.count; ++i) {
+                     Stamp& stamp = call.index.stamps[slots[i]];
+                     stamp = Touch(stamp, groups.occurrences[handful.groups[i]], step);
+                   }
+                 });
 }
 
 inline void Start(const UpdateCall& call, const Groups& groups, Selection selection) {
   const Hasher hasher(call.index.counters->seed, Purpose::kFirstRow);
   WithTrainableCodec(call.rows.encoding, [&]<class Codec>() {
-    ForEachSlot(call, groups, selection, [&](int64_t group, int64_t slot) JAXEMB_INLINE_LAMBDA {
-      call.index.stamps[slot] = {};
-      WriteWholeFirstRow<Codec>(call.init, hasher(groups.keys[group]), call.rows[slot], call.rows.dim);
-      ForEachVector(call.state.width, [&](auto lanes, int64_t column) JAXEMB_INLINE_LAMBDA {
-        lanes.Store(call.state[slot] + column, lanes.Load(call.state.fresh + column));
-      });
-    });
+    ForEachHandful(call, groups, selection, kHandful,
+                   [&](Selection handful, const int32_t* slots) JAXEMB_INLINE_LAMBDA {
+                     for (int64_t i = 0; i < handful.count; ++i) {
+                       const Record record(call, slots[i]), soon(call, slots[i + kGroupsAhead]);
+                       Prefetch(soon.row, call.rows.stride);
+                       Prefetch(soon.state, call.state.width * sizeof(float));
+                       call.index.stamps[slots[i]] = {};
+                       WriteWholeFirstRow<Codec>(call.init, hasher(groups.keys[handful.groups[i]]),
+                                                 record.row, call.rows.dim);
+                       CopyFloats(call.state.fresh, record.state, call.state.width);
+                     }
+                   });
   });
 }
 
@@ -76,15 +114,16 @@ inline void Copy(const void* source, const int32_t* from, void* target, const in
   // Whole lines that are streamed are never read first.
   const bool stream = past_cache && (bytes | reinterpret_cast<uintptr_t>(target)) % kCacheLine == 0;
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t soon = Min(i + kRowsAhead, count - 1);
+    const int64_t soon = Min(i + kGroupsAhead, count - 1);
+    const uint8_t* const read = in(i);
+    uint8_t* const written = out(i);
     if (from) Prefetch(in(soon), bytes);
     if (stream) {
-      for (int64_t at = 0; at < bytes; at += sizeof(FloatVector)) {
-        Arithmetic::Stream(out(i) + at, Lanes<false>{}.Load(reinterpret_cast<const float*>(in(i) + at)));
-      }
+      for (int64_t at = 0; at < bytes; at += sizeof(FloatVector))
+        Arithmetic::Stream(written + at, Lanes<false>{}.Load(reinterpret_cast<const float*>(read + at)));
     } else {
       Prefetch(out(soon), bytes);
-      __builtin_memcpy(out(i), in(i), bytes);
+      __builtin_memcpy(written, read, bytes);
     }
   }
   if (stream) FinishStreaming();
