@@ -21,7 +21,7 @@ TORCH = os.environ.get("TORCH_PYTHON", str(HERE.parent / ".venv-torch/bin/python
 TFRA = os.environ.get("TFRA_PYTHON", str(HERE.parent / ".venv-tfra/bin/python"))
 FLOOR = HERE.parent / "build/libfloor.so"
 
-# Peers get huge pages and a quiet allocator. jaxemb does not, since its users will not set this.
+# Peers get huge pages and a quiet allocator. jaxemb does not, unless its name says so: few users will.
 TUNED = (
     "GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:"
     "glibc.malloc.trim_threshold=17179869184:glibc.malloc.arena_max=1"
@@ -32,6 +32,7 @@ CONTENDERS = {
     "jaxemb, static": (sys.executable, "ours.py", "static"),
     "jaxemb, EmbedCollection": (sys.executable, "ours.py", "collection"),
     "jaxemb, model": (sys.executable, "dlrm_model.py", None),
+    "jaxemb, model, tuned allocator": (sys.executable, "dlrm_model.py", None),
     "nnx.Embed, model": (sys.executable, "dlrm_model.py", "flax"),
     "FBGEMM, model": (TORCH, "peers/fbgemm_model.py", None),
     "FBGEMM": (TORCH, "peers/fbgemm_tbe.py", None),
@@ -50,6 +51,7 @@ MATCHES = [
     ("dlrm_train", ["jaxemb", "FBGEMM", "FBGEMM, split", "C++ floor"]),
     ("dlrm_train", ["jaxemb, EmbedCollection", "FBGEMM", "FBGEMM, split"]),
     ("dlrm_model", ["jaxemb, model", "FBGEMM, model", "nnx.Embed, model"]),
+    ("dlrm_model", ["jaxemb, model, tuned allocator", "FBGEMM, model"]),
     ("pooled_fwd", ["jaxemb", "FBGEMM", "FBGEMM, split", "nnx.Embed", "C++ floor"]),
     ("pooled_fwd", ["jaxemb, static", "EmbeddingBag"]),
     ("int8_fwd", ["jaxemb", "FBGEMM", "FBGEMM, split", "C++ floor"]),
@@ -60,7 +62,7 @@ MATCHES = [
 
 
 def floor_builds() -> bool:
-    """The floor needs AVX-512 and OpenMP."""
+    """The floor needs AVX2 and OpenMP."""
     FLOOR.parent.mkdir(exist_ok=True)
     flags = ["-O3", "-march=native", "-std=c++17", "-fopenmp", "-shared", "-fPIC"]
     command = [os.environ.get("CXX", "c++"), *flags, HERE / "peers/floor.cpp", "-o", FLOOR]
@@ -69,7 +71,8 @@ def floor_builds() -> bool:
 
 def command(name: str) -> list[str]:
     python, script, variant = CONTENDERS[name]
-    settings = ["JAX_PLATFORMS=cpu", *([] if name.startswith("jaxemb") else [TUNED, f"FLOOR_LIB={FLOOR}"])]
+    tuned = not name.startswith("jaxemb") or name.endswith("tuned allocator")
+    settings = ["JAX_PLATFORMS=cpu", f"FLOOR_LIB={FLOOR}", *([TUNED] if tuned else [])]
     return ["env", *settings, python, str(HERE / script), *(["--variant", variant] if variant else [])]
 
 

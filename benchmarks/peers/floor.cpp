@@ -1,6 +1,6 @@
 // What two cores can do on these workloads with nothing else in the way. Driven by cpp_floor.py.
 //   g++ -O3 -march=native -std=c++17 -fopenmp -shared -fPIC floor.cpp -o libfloor.so
-// Needs AVX-512. Buffers are reused, bags have one length, and every looked-up key is resident.
+// Needs AVX2. Buffers are reused, bags have one length, and every looked-up key is resident.
 #include <immintrin.h>
 #include <omp.h>
 
@@ -39,16 +39,37 @@ struct Table {      // Mirrored in cpp_floor.py.
 
 namespace {
 
+#ifdef __AVX512F__
+using Vector = __m512;
+#define SIMD(name) _mm512_##name
+inline float total(Vector x) { return _mm512_reduce_add_ps(x); }
+inline __m512i widen(const char* p) { return _mm512_cvtepu8_epi32(_mm_loadu_si128((__m128i*)p)); }
+inline u32 equal(const Bucket* b, i64 key) {
+  return _mm512_cmpeq_epi64_mask(_mm512_load_si512(b), _mm512_set1_epi64(key));
+}
+#else
+using Vector = __m256;
+#define SIMD(name) _mm256_##name
+inline float total(Vector x) {
+  const __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+  return (half[0] + half[2]) + (half[1] + half[3]);
+}
+inline __m256i widen(const char* p) { return _mm256_cvtepu8_epi32(_mm_loadl_epi64((__m128i*)p)); }
+inline u32 equal(const Bucket* b, i64 key) {
+  const __m256i four = _mm256_cmpeq_epi64(_mm256_load_si256((__m256i*)b), _mm256_set1_epi64x(key));
+  return _mm256_movemask_pd(__m256d(four)) | (b->keys[4] == key) << 4;
+}
+#endif
+
+constexpr int kWidth = sizeof(Vector) / 4, kVectors = kDim / kWidth;
+
 struct Row {
-  __m512 v[4] = {};
+  Vector v[kVectors] = {};
   void add(const float* p) {
-    for (int k = 0; k < 4; ++k) v[k] += _mm512_loadu_ps(p + 16 * k);
-  }
-  void store(float* p) const {
-    for (int k = 0; k < 4; ++k) _mm512_storeu_ps(p + 16 * k, v[k]);
+    for (int k = 0; k < kVectors; ++k) v[k] += SIMD(loadu_ps)(p + kWidth * k);
   }
   void stream(float* p) const {
-    for (int k = 0; k < 4; ++k) _mm512_stream_ps(p + 16 * k, v[k]);
+    for (int k = 0; k < kVectors; ++k) SIMD(stream_ps)(p + kWidth * k, v[k]);
   }
 };
 
@@ -64,9 +85,7 @@ inline u64 hash(i64 key) {
 }
 inline Bucket* home(const Table& t, i64 key) { return t.buckets + ((hash(key) >> 32) * t.n_buckets >> 32); }
 inline Bucket* next(const Table& t, Bucket* b) { return ++b == t.buckets + t.n_buckets ? t.buckets : b; }
-inline u32 match(const Bucket* b, i64 key) {
-  return _mm512_cmpeq_epi64_mask(_mm512_load_si512(b), _mm512_set1_epi64(key)) & ((1 << b->used) - 1);
-}
+inline u32 match(const Bucket* b, i64 key) { return equal(b, key) & ((1 << b->used) - 1); }
 
 void probe(const Table& t, const i64* keys, i64 n, u32* slots) {
   if (!t.buckets) return void(std::copy_n(keys, n, slots));
@@ -115,22 +134,31 @@ void pool(const char* rows, const u32* slots, i64 bags, i64 bag, float* out) {
         sum.add((const float*)p);
       } else if constexpr (Bits == 8) {
         const float* params = (const float*)(p + 64);
-        for (int k = 0; k < 4; ++k)
-          sum.v[k] += params[0] * _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128((__m128i*)p + k)));
+        for (int k = 0; k < kVectors; ++k) sum.v[k] += params[0] * SIMD(cvtepi32_ps)(widen(p + kWidth * k));
         bias += params[1];
       } else {
         const __m128 params = _mm_cvtph_ps(_mm_loadu_si32(p + 32));
+#ifdef __AVX512F__
         const __m512 levels = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
         const __m512 values = levels * params[0] + params[1];
         for (int k = 0; k < 2; ++k) {
-          const __m512i codes = _mm512_cvtepu8_epi32(_mm_loadu_si128((__m128i*)p + k));
+          const __m512i codes = widen(p + kWidth * k);
           sum.v[2 * k] += _mm512_permutexvar_ps(codes, values);  // Even columns.
           sum.v[2 * k + 1] += _mm512_permutexvar_ps(_mm512_srli_epi32(codes, 4), values);
         }
+#else
+        for (int k = 0; k < kVectors; ++k) {
+          const __m256i codes = _mm256_srlv_epi32(_mm256_broadcastd_epi32(_mm_loadu_si32(p + 4 * k)),
+                                                  _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+          sum.v[k] += params[0] * _mm256_cvtepi32_ps(codes & _mm256_set1_epi32(15));
+        }
+        bias += params[1];
+#endif
       }
     }
-    if constexpr (Bits == 8)
+    if constexpr (Bits == 8 || (Bits == 4 && kWidth == 8))
       for (auto& v : sum.v) v += bias;
+#ifdef __AVX512F__
     if constexpr (Bits == 4) {
       const __m512i zip = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
       const Row split = sum;
@@ -138,6 +166,7 @@ void pool(const char* rows, const u32* slots, i64 bags, i64 bag, float* out) {
         sum.v[k] = _mm512_permutex2var_ps(split.v[k & 2], _mm512_add_epi32(zip, _mm512_set1_epi32(k % 2 * 8)),
                                           split.v[k | 1]);
     }
+#endif
     sum.stream(out + b * kDim);
   }
   _mm_sfence();
@@ -190,15 +219,15 @@ void update(const Table& t, const u32* slots, i64 bags, i64 bag, const float* up
       prefetch<256>(upstream + uses[std::min(i + 12, n - 1)].bag * kDim);
       g.add(upstream + uses[i].bag * kDim);
     }
-    __m512 *w = (__m512*)(weights + slot * kDim), *v = g.v;
+    Vector *w = (Vector*)(weights + slot * kDim), *v = g.v;
     if (t.rowwise) {
-      const __m512 squares = v[0] * v[0] + v[1] * v[1] + v[2] * v[2] + v[3] * v[3];
-      const float total = t.accumulator[slot] += _mm512_reduce_add_ps(squares) / kDim;
-      const float scale = rate / (__builtin_sqrtf(total) + eps);
-      for (int k = 0; k < 4; ++k) w[k] -= scale * v[k];
+      Vector squares = v[0] * v[0];
+      for (int k = 1; k < kVectors; ++k) squares += v[k] * v[k];
+      const float scale = rate / (__builtin_sqrtf(t.accumulator[slot] += total(squares) / kDim) + eps);
+      for (int k = 0; k < kVectors; ++k) w[k] -= scale * v[k];
     } else {
-      __m512* a = (__m512*)(t.accumulator + slot * kDim);
-      for (int k = 0; k < 4; ++k) w[k] -= rate * v[k] / (_mm512_sqrt_ps(a[k] += v[k] * v[k]) + eps);
+      Vector* a = (Vector*)(t.accumulator + slot * kDim);
+      for (int k = 0; k < kVectors; ++k) w[k] -= rate * v[k] / (SIMD(sqrt_ps)(a[k] += v[k] * v[k]) + eps);
     }
   }
 }
@@ -245,8 +274,8 @@ void insert(const Table* t, const i64* keys, i64 n, i64 first_slot, const float*
 }
 
 float stream_read(const float* data, i64 rows) {
-  float total = 0;
-#pragma omp parallel num_threads(kThreads) reduction(+ : total)
+  float result = 0;
+#pragma omp parallel num_threads(kThreads) reduction(+ : result)
   {
     Row sum;
 #pragma omp for
@@ -254,8 +283,8 @@ float stream_read(const float* data, i64 rows) {
       prefetch<256>(data + std::min(r + AHEAD, rows - 1) * kDim);
       sum.add(data + r * kDim);
     }
-    total = _mm512_reduce_add_ps(sum.v[0] + sum.v[1] + sum.v[2] + sum.v[3]);
+    for (const Vector v : sum.v) result += total(v);
   }
-  return total;
+  return result;
 }
 }
