@@ -213,6 +213,15 @@ JAXEMB_HD void ForEachTile(int64_t dim, const F& f) {
   if (rest > 0 && rest < kWidth) f(Tile<1, true>{column, rest});
 }
 
+// `pointer + count`, hidden from the compiler. It would otherwise add `count` to each of a tile's constant
+// offsets instead, and run out of registers for them.
+template <class T>
+JAXEMB_HD T* Advance(T* pointer, int64_t count) {
+  pointer += count;
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 // Into the second-level cache, which can have more misses in flight than the first.
 JAXEMB_HD void Prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 

@@ -80,11 +80,12 @@ template <class Codec, class TileType>
 class TileBytes {
  public:
   JAXEMB_HD TileBytes(TileType tile, int64_t stride)
-      : first_(uint64_t(tile.first_column) * Codec::kBits / 8), last_(stride % kCacheLine ? stride - 1 : 0) {}
+      : first_(uint64_t(tile.first_column) * Codec::kBits / 8),
+        last_(stride % kCacheLine ? stride - 1 - first_ : 0) {}
 
   JAXEMB_HD void Prefetch(const void* row) const {
-    const char* const bytes = static_cast<const char*>(row);
-    for (int at = 0; at < kBytes; at += kCacheLine) JAXEMB_ISA::Prefetch(bytes + first_ + at);
+    const char* const bytes = Advance(static_cast<const char*>(row), first_);
+    for (int at = 0; at < kBytes; at += kCacheLine) JAXEMB_ISA::Prefetch(bytes + at);
     if (last_) JAXEMB_ISA::Prefetch(bytes + last_);
   }
 
@@ -93,6 +94,16 @@ class TileBytes {
   int64_t first_;
   int64_t last_;  // Stands for the parameters, and for a row that straddles lines; 0 if neither.
 };
+
+// Adds a tile of a row, times a weight, to `sum`.
+template <class TileType, class Codec>
+JAXEMB_HD void AddRow(TileType tile, Codec row, float weight, FloatVector* sum) {
+  row.row = Advance(row.row, uint64_t(tile.first_column) * Codec::kBits / 8);
+  if constexpr (requires { row.scales; }) row.scales += tile.first_column;
+  tile.ForEach([&](auto lanes, int v, int64_t) JAXEMB_INLINE_LAMBDA {
+    sum[v] = lanes.Fma(row.Load(lanes, v * kWidth), lanes.Splat(weight), sum[v]);
+  });
+}
 
 // Consecutive bags, or those parts of them that lie in a window. A kernel picks its tiles once for them all.
 struct Stretch {
@@ -117,11 +128,7 @@ JAXEMB_HD void SumStretch(const Rows& rows, const Window& window, const Stretch&
          ++span, out += rows.dim) {
       for (int64_t i = span->begin, end = span->end; i < end; ++i) {
         bytes.Prefetch(window.rows[i + kRowsAhead]);
-        const Codec row(rows, window.rows[i]);
-        const FloatVector weight = Arithmetic::Splat(window.weights[i]);
-        tile.ForEach([&](auto lanes, int v, int64_t column) JAXEMB_INLINE_LAMBDA {
-          sum[v] = lanes.Fma(row.Load(lanes, column), weight, sum[v]);
-        });
+        AddRow(tile, Codec(rows, window.rows[i]), window.weights[i], sum);
       }
       if (stream) {
         tile.ForEach([&](auto lanes, int v, int64_t column)
@@ -159,7 +166,7 @@ JAXEMB_HD void MaximizeStretch(const Rows& rows, const Window& window, const boo
 // reaches into.
 template <class Reduce>
 JAXEMB_HD void ForEachStretch(const PoolCall& call, int64_t bag, int64_t last_bag, Spare spare,
-                              const Reduce& reduce) {
+                              bool translate, const Reduce& reduce) {
   const int64_t last_key = call.span(last_bag - 1).end;
   Window window;
   Stretch stretch;
@@ -182,7 +189,7 @@ JAXEMB_HD void ForEachStretch(const PoolCall& call, int64_t bag, int64_t last_ba
         resumed = span.end > end;
         more = !resumed && ++bag < last_bag;
       }
-      for (; fetched < reached + kRowsAhead; ++fetched) Translate(window.rows[fetched]);
+      for (; translate && fetched < reached + kRowsAhead; ++fetched) Translate(window.rows[fetched]);
       stretch.count = count;
       if (count) reduce(window, stretch);
     }
@@ -197,7 +204,9 @@ inline void Pool(const PoolCall& shared, int64_t first_bag, int64_t last_bag, Sp
                         rows.dim % kWidth == 0 &&
                         reinterpret_cast<uintptr_t>(call.out) % sizeof(FloatVector) == 0;
     bool seen = false;
-    ForEachStretch(call, first_bag, last_bag, spare,
+    // Decoding makes the loop over keys long.
+    const bool translate = Codec::kBits < 32;
+    ForEachStretch(call, first_bag, last_bag, spare, translate,
                    [&](const Window& window, const Stretch& stretch) JAXEMB_INLINE_LAMBDA {
                      call.maximum ? MaximizeStretch<Codec>(rows, window, call.reader.mask, stretch, seen)
                                   : SumStretch<Codec>(rows, window, stretch, stream);

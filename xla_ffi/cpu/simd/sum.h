@@ -26,9 +26,7 @@ class Sums {
 
 template <class TileType>
 JAXEMB_HD void AddTerm(TileType tile, const float* row, float weight, FloatVector* sum) {
-  tile.ForEach([&](auto lanes, int v, int64_t column) JAXEMB_INLINE_LAMBDA {
-    sum[v] = lanes.Fma(lanes.Load(row + column), lanes.Splat(weight), sum[v]);
-  });
+  AddRow(tile, Float32({}, reinterpret_cast<const uint8_t*>(row)), weight, sum);
 }
 
 [[gnu::noinline]] inline void SumGroups(const Gradient& gradient, const Groups& groups, Selection selection,
