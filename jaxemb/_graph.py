@@ -8,6 +8,8 @@ from flax import nnx
 
 from jaxemb._table import is_table
 
+_node_types: dict[type, bool] = {}  # `isinstance` is slow for NNX's classes, and is asked of every leaf.
+
 
 def is_module(x: Any) -> bool:
     return isinstance(x, nnx.Pytree)
@@ -15,7 +17,11 @@ def is_module(x: Any) -> bool:
 
 def is_node(x: Any) -> bool:
     """Whether `x` is mutable and has an identity."""
-    return isinstance(x, nnx.Pytree | nnx.Variable)
+    if (known := _node_types.get(type(x))) is None:
+        known = isinstance(x, nnx.Pytree | nnx.Variable)
+        if not isinstance(x, jax.core.Tracer):  # One may stand for a variable.
+            _node_types[type(x)] = known
+    return known
 
 
 def flatten(tree: Any, wanted: Callable[[Any], bool]) -> tuple[list[Any], Any]:

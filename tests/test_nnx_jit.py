@@ -1,5 +1,9 @@
 """`jaxemb.nnx.jit` is `nnx.jit`, but for what it donates."""
 
+import dataclasses
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -129,6 +133,91 @@ def test_changes_of_structure_and_identities_come_out():
     assert same is counter
     assert counter.child.unit is counter.unit
     assert new.unit[...].tolist() == [1, 1]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Box:
+    content: object
+
+
+class Nest(nnx.Module):
+    """Variables in every kind of place."""
+
+    def __init__(self):
+        self.counter, self.scale = Counter(), 2
+        self.listed, self.boxed = nnx.List([Counter()]), nnx.data(Box(Counter()))
+        self.named = nnx.data({"a": nnx.Variable(jnp.full(2, 3.0), factor=1)})
+        self.numbered = nnx.List(nnx.Variable(jnp.full(2, float(i))) for i in range(12))
+
+    def step(self):
+        for counter in (self.counter, *self.listed, self.boxed.content):
+            counter.total[...] += self.scale * counter.unit[...] + getattr(self, "extra", 0)
+        for variable in self.named.values():
+            variable[...] = variable[...] * variable.factor + 1
+        for number, variable in enumerate(self.numbered):
+            variable[...] += number
+        return self.counter.total[...]
+
+    def swap(self):
+        self.counter, self.listed[0] = self.listed[0], self.counter
+        self.counter.total[...] += 5
+        return self.counter.total[...]
+
+    def relabel(self):
+        self.scale = 5
+        return self.step()
+
+
+CHANGES = {
+    "nothing": lambda nest: None,
+    "a value": lambda nest: nest.counter.unit.set_value(jnp.full(2, 7.0)),
+    "a shape": lambda nest: nest.named["a"].set_value(jnp.ones(5)),
+    "a static attribute": lambda nest: setattr(nest, "scale", 3),
+    "metadata": lambda nest: nest.named["a"].set_metadata(factor=5),
+    "a variable": lambda nest: setattr(nest.counter, "unit", nnx.Variable(jnp.full(2, 9.0))),
+    "a module": lambda nest: setattr(nest, "counter", Counter()),
+    "a list": lambda nest: nest.listed.append(Counter()),
+    "a dict": lambda nest: nest.named.update(b=nnx.Variable(jnp.ones(2), factor=2)),
+    "a pytree": lambda nest: setattr(nest.boxed, "content", Counter()),
+    "sharing": lambda nest: setattr(nest.boxed, "content", nest.counter),
+    "a cycle": lambda nest: setattr(nest.counter, "parent", nest),
+    "a bare array": lambda nest: setattr(nest, "extra", jnp.full(2, 4.0)),
+    "a number that is data": lambda nest: setattr(nest, "extra", nnx.data(4.0)),
+}
+
+
+@pytest.mark.parametrize("method", [Nest.step, Nest.swap, Nest.relabel])
+@pytest.mark.parametrize("change", CHANGES)
+def test_whatever_changes_between_calls_is_noticed(change, method):
+    def history(f):
+        nest, seen = Nest(), []
+        for call in range(4):
+            if call == 2:
+                CHANGES[change](nest)
+            held = nest.counter
+            seen.append([f(nest), held.total[...], nest.counter is held, *jax.tree.leaves(nnx.state(nest))])
+            seen[-1] = [np.asarray(x).tolist() for x in seen[-1]]
+        return seen
+
+    assert history(jit(method)) == history(method)
+
+
+def test_a_model_that_was_seen_before_is_not_walked_by_nnx_again(monkeypatch):
+    first, second, nest = jit(Nest.step), jit(lambda nest: nest.scale * nest.counter.unit[...]), Nest()
+    first(nest), second(nest)
+    monkeypatch.delattr(nnx, "split_context")
+    monkeypatch.delattr(nnx, "merge_context")
+    assert (first(nest).tolist(), second(nest).tolist(), first(Nest()).tolist()) == ([4, 4], [2, 2], [2, 2])
+
+
+def test_no_model_is_kept_alive():
+    f, nest = jit(Nest.step), Nest()
+    f(nest), f(nest)
+    total = weakref.ref(nest.counter.total.get_value())
+    del nest
+    gc.collect()
+    assert total() is None
 
 
 def test_an_error_while_tracing_loses_nothing():

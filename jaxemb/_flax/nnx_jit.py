@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxemb import _graph
+from jaxemb._flax.nnx_survey import Definition, Memory, survey
 
 Arguments = frozenset[int | str]  # By position and by name.
 
@@ -69,24 +71,33 @@ class _Structure(NamedTuple):
 
     tree: Any  # A treedef in which those objects are leaves.
     is_node: tuple[bool, ...]
-    graphdef: Any
+    definition: Definition
     arrays: Any  # The treedef of (the other leaves, the objects' variables).
 
+    def joined(self, others: Iterable[Any], nodes: Iterable[Any]) -> Any:
+        sources = (iter(others), iter(nodes))
+        return self.tree.unflatten(next(sources[is_node]) for is_node in self.is_node)
 
-def _flatten(tree: Any, tag: Any) -> tuple[list[Any], _Structure]:
+
+def _flatten(tree: Any, tag: Any, memory: Memory | None = None) -> tuple[list[Any], _Structure, Any]:
+    """Also returns the variables if `memory` finds them. NNX has then not been told of the objects."""
     leaves, treedef = jax.tree.flatten(tree, _graph.is_node)
     is_node = tuple(map(_graph.is_node, leaves))
-    with nnx.split_context(tag) as context:
-        graphdef, variables = context.flatten([x for x in leaves if _graph.is_node(x)], with_paths=False)
-    arrays, layout = jax.tree.flatten(([x for x in leaves if not _graph.is_node(x)], variables))
-    return arrays, _Structure(treedef, is_node, graphdef, layout)
+    nodes = list(itertools.compress(leaves, is_node))
+    if known := memory and memory.find(nodes):
+        definition, values = known.definition, [variable.get_raw_value() for variable in known.variables]
+    else:
+        with nnx.split_context(tag) as context:
+            graphdef, values = context.flatten(nodes, with_paths=False)
+        definition = Definition(graphdef)
+    arrays, layout = jax.tree.flatten(([x for x in leaves if not _graph.is_node(x)], values))
+    return arrays, _Structure(treedef, is_node, definition, layout), known and known.variables
 
 
-def _unflatten(arrays: Iterable[Any], structure: _Structure, tag: Any, *, inner: bool) -> Any:
-    others, variables = structure.arrays.unflatten(arrays)
+def _unflatten(arrays: Iterable[Any], structure: _Structure, tag: Any, *, inner: bool | None) -> Any:
+    others, values = structure.arrays.unflatten(arrays)
     with nnx.merge_context(tag, inner) as context:
-        sources = (iter(others), iter(context.unflatten(structure.graphdef, variables)))
-    return structure.tree.unflatten(next(sources[is_node]) for is_node in structure.is_node)
+        return structure.joined(others, context.unflatten(structure.definition.graphdef, values))
 
 
 @jax.tree_util.register_dataclass
@@ -98,6 +109,8 @@ class _Outcome:
     # For each array its place in `[*inputs, *made]`: an input that comes out as it went in is not returned.
     places: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     structure: _Structure = dataclasses.field(metadata={"static": True})
+    # Whether nothing but the values of variables has changed, and the result holds no NNX object.
+    only_values: bool = dataclasses.field(metadata={"static": True})
 
 
 class _Program:
@@ -106,17 +119,25 @@ class _Program:
     def __init__(self, jitted: "_Jitted", static: Any, structure: _Structure, arrays: list[Any]) -> None:
         @jax.jit(inline=True)
         def traced(arrays: list[Any]) -> _Outcome:
-            dynamic = _unflatten(arrays, structure, jitted, inner=True)
-            nodes, _ = _graph.extract(dynamic, _graph.is_node)
-            given = dict(enumerate(dynamic[0])) | dynamic[1] | dict(static)
-            args = [given.pop(i) for i in range(len(dynamic[0]))]
-            result = jitted.__wrapped__(*args, **given)
-            outputs, after = _flatten((result, nodes), jitted)
+            with nnx.update_context(jitted):
+                # A copy stands in for the caller's objects, which NNX may not have been told of.
+                _flatten(_unflatten(arrays, structure, None, inner=None), jitted)
+                dynamic = _unflatten(arrays, structure, jitted, inner=True)
+                nodes, _ = _graph.extract(dynamic, _graph.is_node)
+                before = survey(nodes)
+                given = dict(enumerate(dynamic[0])) | dynamic[1] | dict(static)
+                args = [given.pop(i) for i in range(len(dynamic[0]))]
+                result = jitted.__wrapped__(*args, **given)
+                outputs, after, _ = _flatten((result, nodes), jitted)
+            unchanged = before is not None and before.unchanged_in(survey(nodes))
             places = {id(array): place for place, array in enumerate(arrays)}
             made = [array for array in outputs if id(array) not in places]
             new_places = iter(range(len(arrays), len(arrays) + len(made)))
             return _Outcome(
-                made, tuple(places[id(x)] if id(x) in places else next(new_places) for x in outputs), after
+                made,
+                tuple(places[id(x)] if id(x) in places else next(new_places) for x in outputs),
+                after,
+                unchanged and sum(after.is_node) == len(nodes),
             )
 
         outcome = traced.eval_shape(arrays)  # Cached, so that `fun` is traced once.
@@ -132,7 +153,7 @@ class _Program:
                 if place < len(arrays) and self.donated[place]:
                     places[i] = len(arrays) + len(made)
                     made.append(arrays[place])
-            return _Outcome(made, tuple(places), outcome.structure)
+            return dataclasses.replace(outcome, made=made, places=tuple(places))
 
         run.__name__ = getattr(jitted, "__name__", "run")
         self.run = jax.jit(run, donate_argnums=0, **jitted.options)
@@ -175,15 +196,22 @@ class _Jitted:
         functools.update_wrapper(self, fun, updated=())
         self.static, self.donating, self.options = static, donating, options
         self._programs: dict[Any, _Program] = {}
+        self._memory = Memory()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with nnx.update_context(self):
-            program, arrays = self._prepare(args, kwargs)
+            program, arrays, dynamic, variables = self._prepare(args, kwargs)
             outcome = program.run(*program.split(arrays))
             arrays += outcome.made
-            return _unflatten(
-                (arrays[place] for place in outcome.places), outcome.structure, self, inner=False
-            )[0]
+            outputs = [arrays[place] for place in outcome.places]
+            if variables is not None:
+                if outcome.only_values:
+                    others, values = outcome.structure.arrays.unflatten(outputs)
+                    for variable, value in zip(variables, values, strict=True):
+                        variable.set_raw_value(value)
+                    return outcome.structure.joined(others, itertools.repeat(None))[0]
+                _flatten(dynamic, self)  # Tells NNX which objects to update.
+            return _unflatten(outputs, outcome.structure, self, inner=False)[0]
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -191,20 +219,22 @@ class _Jitted:
     def trace(self, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """The traced program, for inspection."""
         with nnx.update_context(self):
-            program, arrays = self._prepare(args, kwargs)
+            program, arrays, *_ = self._prepare(args, kwargs)
             return program.run.trace(*program.split(arrays))
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The lowered program, for inspection: `.compile().memory_analysis()`, say."""
         return self.trace(*args, **kwargs).lower()
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Program, list[Any]]:
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Program, list[Any], Any, Any]:
+        """The program, its inputs, the arguments that are not static, and their variables if known."""
         static = tuple((key, x) for key, x in [*enumerate(args), *kwargs.items()] if key in self.static)
         args = tuple(None if i in self.static else x for i, x in enumerate(args))
-        arrays, structure = _flatten((args, {k: x for k, x in kwargs.items() if k not in self.static}), self)
+        dynamic = args, {k: x for k, x in kwargs.items() if k not in self.static}
+        arrays, structure, variables = _flatten(dynamic, self, self._memory)
         # What `fun` replaces may depend on shapes. The variables' are left out, being many and seldom new.
         shapes = tuple(getattr(x, "shape", None) for x in arrays[: structure.is_node.count(False)])
         key = (static, tuple(type(x) for _, x in static), structure, shapes)
         if (program := self._programs.get(key)) is None:
             program = self._programs[key] = _Program(self, static, structure, arrays)
-        return program, arrays
+        return program, arrays, dynamic, variables
