@@ -18,7 +18,7 @@ def segment_sum(
 
     Sums are taken in float32 and in a fixed order, so the result is the same on every run; integers and
     float64 are left to `jax.ops.segment_sum`, which keeps their precision. Ids out of range are dropped.
-    `indices_are_sorted` is a hint that no kernel needs. The gradient is an ordinary one.
+    `indices_are_sorted` is ignored: the kernels see for themselves. The gradient is an ordinary one.
 
     >>> segment_sum(jnp.array([1.0, 2.0, 4.0]), jnp.array([1, 0, 1]), 2).tolist()
     [2.0, 5.0]

@@ -2,6 +2,7 @@
 //
 // Nothing here may instantiate a library template or include XLA's headers: the linker keeps one copy of each
 // such function, and might keep the one that needs AVX-512.
+#include "cpu/simd/segment_sum.h"
 #include "cpu/simd/write.h"
 
 namespace jaxemb::cpu::JAXEMB_ISA {

@@ -271,8 +271,8 @@ JAXEMB_HD uint64_t MatchBucket(const uint8_t* digests, uint8_t digest) {
 #if defined(__AVX2__)
   for (int i = 0; i < kBucketSlots; i += 32) {
     const __m256i some = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(digests + i));
-    matches |= uint64_t(uint32_t(_mm256_movemask_epi8(_mm256_cmpeq_epi8(some, _mm256_set1_epi8(digest)))))
-               << i;
+    const uint32_t bits = _mm256_movemask_epi8(_mm256_cmpeq_epi8(some, _mm256_set1_epi8(digest)));
+    matches |= uint64_t{bits} << i;
   }
 #elif defined(__SSE2__)
   for (int i = 0; i < kBucketSlots; i += 16) {

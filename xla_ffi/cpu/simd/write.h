@@ -7,6 +7,12 @@ namespace jaxemb::cpu::JAXEMB_ISA {
 
 inline constexpr int kGroupsAhead = 16;
 
+// How many groups ahead rows and their state are prefetched: wide ones would not stay in the cache.
+JAXEMB_HD int GroupsAhead(const UpdateCall& call) {
+  const int64_t bytes = call.rows.stride + call.state.width * sizeof(float);
+  return Min<int64_t>(Max<int64_t>((8 << 10) / bytes, 2), kGroupsAhead);
+}
+
 // Calls `f(handful, slots)` for the selected groups, up to `limit` at a time. The slots go on for
 // kGroupsAhead more, which `f` should prefetch.
 template <class F>
@@ -61,9 +67,10 @@ template <class Codec, class Rule>
   Rule rule;
   __builtin_memcpy(&rule, call.hyperparameters, sizeof rule);
   const Hasher hasher(call.index.counters->seed, Purpose::kRounding, call.index.counters->step);
+  const int ahead = GroupsAhead(call);
   for (int64_t i = 0; i < handful.count; ++i) {
     Prefetch(call.index.stamps + slots[i]);
-    StepRow<Codec>(rule, call.rows, {call, slots[i]}, {call, slots[i + kGroupsAhead]}, sums[i],
+    StepRow<Codec>(rule, call.rows, {call, slots[i]}, {call, slots[i + ahead]}, sums[i],
                    hasher(groups.keys[handful.groups[i]]));
   }
 }
@@ -72,36 +79,35 @@ inline void Step(const UpdateCall& shared, const Groups& groups, Selection selec
   const UpdateCall call = shared;
   const Sums sums(room, call.rows.dim);
   const uint64_t step = call.index.counters->step;
-  ForEachHandful(call, groups, selection, sums.limit(),
-                 [&](Selection handful, const int32_t* slots) JAXEMB_INLINE_LAMBDA {
-                   SumGroups(shared.gradient, groups, handful, sums);
-                   WithTrainableCodec(call.rows.encoding, [&]<class Codec>() {
-                     WithRule(call.rule, [&]<class Rule>() {
-                       StepWith<Codec, Rule>(shared, groups, handful, slots, sums);
-                     });
-                   });
-                   for (int64_t i = 0; i < handful.count; ++i) {
-                     Stamp& stamp = call.index.stamps[slots[i]];
-                     stamp = Touch(stamp, groups.occurrences[handful.groups[i]], step);
-                   }
-                 });
+  const auto move = [&](Selection handful, const int32_t* slots) JAXEMB_INLINE_LAMBDA {
+    SumGroups(shared.gradient, groups, handful, sums);
+    WithTrainableCodec(call.rows.encoding, [&]<class Codec>() {
+      WithRule(call.rule, [&]<class Rule>() { StepWith<Codec, Rule>(shared, groups, handful, slots, sums); });
+    });
+    for (int64_t i = 0; i < handful.count; ++i) {
+      Stamp& stamp = call.index.stamps[slots[i]];
+      stamp = Touch(stamp, groups.occurrences[handful.groups[i]], step);
+    }
+  };
+  ForEachHandful(call, groups, selection, sums.limit(), move);
 }
 
 inline void Start(const UpdateCall& call, const Groups& groups, Selection selection) {
   const Hasher hasher(call.index.counters->seed, Purpose::kFirstRow);
+  const int ahead = GroupsAhead(call);
   WithTrainableCodec(call.rows.encoding, [&]<class Codec>() {
-    ForEachHandful(call, groups, selection, kHandful,
-                   [&](Selection handful, const int32_t* slots) JAXEMB_INLINE_LAMBDA {
-                     for (int64_t i = 0; i < handful.count; ++i) {
-                       const Record record(call, slots[i]), soon(call, slots[i + kGroupsAhead]);
-                       Prefetch(soon.row, call.rows.stride);
-                       Prefetch(soon.state, call.state.width * sizeof(float));
-                       call.index.stamps[slots[i]] = {};
-                       WriteWholeFirstRow<Codec>(call.init, hasher(groups.keys[handful.groups[i]]),
-                                                 record.row, call.rows.dim);
-                       CopyFloats(call.state.fresh, record.state, call.state.width);
-                     }
-                   });
+    const auto start = [&](Selection handful, const int32_t* slots) JAXEMB_INLINE_LAMBDA {
+      for (int64_t i = 0; i < handful.count; ++i) {
+        const Record record(call, slots[i]), soon(call, slots[i + ahead]);
+        Prefetch(soon.row, call.rows.stride);
+        Prefetch(soon.state, call.state.width * sizeof(float));
+        call.index.stamps[slots[i]] = {};
+        WriteWholeFirstRow<Codec>(call.init, hasher(groups.keys[handful.groups[i]]), record.row,
+                                  call.rows.dim);
+        CopyFloats(call.state.fresh, record.state, call.state.width);
+      }
+    };
+    ForEachHandful(call, groups, selection, kHandful, start);
   });
 }
 
