@@ -26,7 +26,7 @@ def main(source: str, target: str) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(
         xscale="log",
-        xlim=(0.45, 90),
+        xlim=(0.35, 60),
         xlabel="The peer's time over jaxemb's: right of the line, jaxemb is faster",
     )
     axes.set_xticks([0.5, 1, 2, 5, 10, 20, 50])
