@@ -72,8 +72,9 @@ def call(
 
 def _ffi_call(module: ModuleType, prefix: str, call: _Call, *arrays: jax.Array) -> Sequence[jax.Array]:
     inputs, outputs = dict(zip(call.inputs, arrays, strict=True)), dict(call.outputs)
-    if hasattr(module, "workspace_bytes") and call.name not in ("fill", "sources"):
-        count = inputs["segments" if call.name == "segment_sum" else "keys"].shape[0]
+    if hasattr(module, "workspace_bytes"):
+        batch = inputs.get("keys", inputs.get("segments"))
+        count = 0 if batch is None else batch.shape[0]
         dim = inputs["cotangent"].shape[1] if "cotangent" in inputs else dict(call.attributes).get("dim", 0)
         if not isinstance(count, int):
             raise TypeError(

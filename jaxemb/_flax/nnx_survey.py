@@ -45,10 +45,8 @@ def survey(roots: list[Any]) -> Survey | None:
         elif _graph.is_module(x):
             try:
                 attributes, treedef = jax.tree.flatten(vars(x), _graph.is_node)
-            except (
-                TypeError,
-                ValueError,
-            ):  # NNX does not look inside what is static, so it need not flatten.
+            except (TypeError, ValueError):
+                # NNX does not look inside what is static, so it need not flatten.
                 return None
             outline.append((type(x), treedef))
             pending += attributes
