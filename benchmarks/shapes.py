@@ -22,10 +22,16 @@ from steps import BAGS, LENGTH, Trainer, filled, keys, rng, zipf
 KEYS, BATCHES = 1_000_000, 24
 
 
+def megabytes_moved(ids: list[np.ndarray], dim: int, itemsize: int = 4, planes: int = 1) -> float:
+    """By a step: a distinct row is read twice and written, and its planes of state are read and written."""
+    distinct = float(np.mean([len(np.unique(batch)) for batch in ids]))
+    return (distinct * (dim * (3 * itemsize + 8 * planes) + 32) + 8 * dim * BAGS + 16 * BAGS * LENGTH) / 1e6
+
+
 def dims() -> None:
     """Dims. The bytes that a step must move are its distinct rows and their state, and the batch."""
     ids = [zipf(KEYS) for _ in range(BATCHES)]
-    distinct, batches = np.mean([len(np.unique(batch)) for batch in ids]), list(map(keys, ids))
+    batches = list(map(keys, ids))
     parts = np.ones((wl.CORES, 2**27 // wl.CORES), np.int64)
     compare.header("Dim", "Step, ms", "GB/s", "Streaming, GB/s", "Forward pass, ms")
     for dim in (1, 8, 17, 32, 64, 128, 512):
@@ -42,13 +48,14 @@ def dims() -> None:
                     "forward": lambda t=trainer, p=pool, r=remaining: p(t.table, next(r)).block_until_ready(),
                 }
             ).values()
-        moved = 4 * dim * (5 * distinct + 2 * BAGS) + 16 * BAGS * LENGTH + 32 * distinct
-        compare.row(dim, step.ms, moved / step.ms / 1e6, parts.nbytes / stream.ms / 1e6, forward.ms)
+        rate = megabytes_moved(ids, dim) / step.ms
+        compare.row(dim, step.ms, rate, parts.nbytes / stream.ms / 1e6, forward.ms)
 
 
 def variants() -> None:
     """Kinds of bag, type, rule and instruction set, at dim 64."""
-    batches, trainer = [keys(zipf(KEYS)) for _ in range(BATCHES)], Trainer(filled(KEYS))
+    ids = [zipf(KEYS) for _ in range(BATCHES)]
+    batches, trainer = list(map(keys, ids)), Trainer(filled(KEYS))
 
     def ragged(batch: jaxemb.Keys) -> jaxemb.Bags:
         cuts = np.sort(rng.integers(batch.size, size=BAGS - 1))
@@ -67,7 +74,11 @@ def variants() -> None:
         "float16": Trainer(filled(KEYS, dtype=jnp.float16)).cycling(batches),
         "Adam": Trainer(filled(KEYS, optimizer=jaxemb.optim.adam(0.01))).cycling(batches),
     }
-    compare.show(compare.of_functions(cases | {name: on(name) for name in cpu.instruction_sets()[1:]}))
+    layouts = {"bfloat16": {"itemsize": 2}, "float16": {"itemsize": 2}, "Adam": {"planes": 2}}
+    timings = compare.of_functions(cases | {name: on(name) for name in cpu.instruction_sets()[1:]})
+    compare.header("Case", "ms", "Over the first", "GB/s")
+    for name, (ms, ratio, _) in timings.items():
+        compare.row(name, ms, ratio, megabytes_moved(ids, wl.DIM, **layouts.get(name, {})) / ms)
 
 
 def batches() -> None:
